@@ -83,6 +83,14 @@ def test_run_on_a_gpu(run: Run) -> None:
     assert any(line["ratio"] for line in data["targets"])
 
 
+def test_upload(run: Run, device: str) -> None:
+    rows = run(f"upload.py --device {device} --size 300")["results"]
+    whole = [] if device == "cpu" else ["copy from pinned memory", "cupy.asarray", "tcsolve's upload"]
+    assert [row["copy"] for row in rows] == ["plain copy on one thread", "tcsolve's host part", *whole]
+    assert all(row["gb_per_second"] == pytest.approx(8e-9 * 300**2 / row["seconds"]) for row in rows)
+    assert rows[1]["speedup"] == rows[0]["seconds"] / rows[1]["seconds"]
+
+
 def test_demo_takes_the_mixed_precision_route(run: Run) -> None:
     data = run("demo.py --device cpu --size 150")
     assert data["report"]["precision"] == "fp32" and data["report"]["converged"]
