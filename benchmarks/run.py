@@ -10,6 +10,7 @@ from harness.arguments import add_device, parser_for, positive
 from harness.cases import MATRICES, Case
 from harness.comparison import compare, identity
 from harness.output import Row, print_table
+from harness.stages import SKIPPED
 
 from tcsolve.device import Device
 
@@ -42,7 +43,7 @@ def parse() -> argparse.Namespace:
     names = list(dict.fromkeys(name for matrices in MATRICES.values() for name in matrices))
     parser.add_argument(
         "--sizes", type=positive, nargs="+", metavar="N",
-        help="orders; lstsq is 2N × N/2 (4000 on a CPU; 1024 to 32768, as far as they fit, on a GPU)",
+        help="orders; lstsq is 2N × N/2 (4000 on a CPU; on a GPU 1024 to 32768, and only those that fit)",
     )  # fmt: skip
     parser.add_argument("--problems", nargs="+", choices=list(MATRICES), default=list(MATRICES))
     parser.add_argument("--matrices", nargs="+", choices=names, default=names)
@@ -56,15 +57,20 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def default_sizes(device: Device) -> list[int]:
+def sizes_for(device: Device, wanted: list[int] | None) -> list[int]:
     if not device.is_gpu:
-        return list(_CPU_SIZES)
-    free = device.reclaim(sys.maxsize)
-    return [n for n in _GPU_SIZES if _GPU_BYTES_PER_ENTRY * n * n <= free] or [_GPU_SIZES[0]]
+        return wanted or list(_CPU_SIZES)
+    largest, sizes = math.isqrt(device.reclaim(sys.maxsize) // _GPU_BYTES_PER_ENTRY), wanted or _GPU_SIZES
+    if max(sizes) > largest:
+        print(f"Orders above {largest} are left out, since the peers would not fit on {device.label}.")
+    return [n for n in sizes if n <= largest] or sys.exit(SKIPPED)
 
 
 def schedule(sizes: list[int], problems: list[str], matrices: list[str]) -> list[Case]:
-    """The cases that have targets come first, so that a spent budget costs the others."""
+    """The cases that have targets come first, so that a spent budget costs the others.
+
+    The complex matrix is the last of them, since it takes as long as four real ones.
+    """
     cases = [
         Case(problem, matrix, size)
         for size in sorted(set(sizes))
@@ -74,7 +80,7 @@ def schedule(sizes: list[int], problems: list[str], matrices: list[str]) -> list
     ]
     judged = *targets.OVER_FP64, *(("solve", matrix) for matrix in targets.MATRICES)
     first = [Case(problem, matrix, max(sizes)) for problem, matrix in judged]
-    return sorted(cases, key=lambda case: case not in first)
+    return sorted(cases, key=lambda case: (case not in first, case in first and case.matrix == "helmholtz"))
 
 
 def attempt(case: Case, arguments: argparse.Namespace, deadline: float) -> tuple[list[Row], list[Row]]:
@@ -91,7 +97,7 @@ def run(arguments: argparse.Namespace, deadline: float) -> None:
     device, facts = arguments.device, output.machine(arguments.device)
     data: dict[str, list[Row]] = {"results": [], "failures": []}
     print(f"{device.name}: {device.label}. Medians of {arguments.repeats} interleaved calls.", flush=True)
-    for case in schedule(arguments.sizes or default_sizes(device), arguments.problems, arguments.matrices):
+    for case in schedule(sizes_for(device, arguments.sizes), arguments.problems, arguments.matrices):
         results, failures = attempt(case, arguments, deadline)
         memory.release(device)
         title = f"{case.problem}, {case.matrix}, {case.shape[0]} × {case.shape[1]}"

@@ -64,6 +64,7 @@ def test_run_records_a_spent_budget(run: Run) -> None:
     data = run("run.py --device cpu --sizes 50 --budget 0", status=1)
     assert not data["results"]
     assert {row["error"] for row in data["failures"]} == {"the time budget ran out"}
+    assert [row["matrix"] for row in data["failures"]][4:7] == ["definite", "helmholtz", "clustered-1e8"]
 
 
 def test_a_bad_option_gets_a_message(run: Run) -> None:
@@ -81,6 +82,11 @@ def test_run_on_a_gpu(run: Run) -> None:
     assert {"IRSXgesv fp16 gmres", "IRSXgesv tf32 gmres", "IRSXgesv fp16 nested"} <= rows.keys()
     assert rows["tcsolve fp16"]["precision"] == "fp16"
     assert any(line["ratio"] for line in data["targets"])
+
+
+@pytest.mark.gpu
+def test_run_skips_an_order_that_does_not_fit(run: Run) -> None:
+    assert "would not fit" in run("run.py --device cuda --sizes 1000000", status=77)["printed"]
 
 
 def test_upload(run: Run, device: str) -> None:
