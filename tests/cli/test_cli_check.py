@@ -1,4 +1,4 @@
-"""``tcsolve check``. On one GPU it is run by the rehearsal of benchmarks/first_hour.py."""
+"""``tcsolve check``. On one GPU it is run by the rehearsal of benchmarks/card.py."""
 
 import re
 import sys
