@@ -10,13 +10,13 @@ from typing import Any
 from harness.comparison import AUTO
 from harness.gpu_peers import FP64_CHOLESKY, FP64_SOLVE, REFINING
 from harness.output import FORMAT_VERSION, Row, cell
+from harness.targets import ANSWERED
 
 BEGIN, END = "<!-- measured: begin -->", "<!-- measured: end -->"
 _HEAD = [
     "| Card | Matrix | n | Format | Seconds | Speed over FP64 | Speed over cuSOLVER's best refinement |",
     "| --- | --- | --- | --- | --- | --- | --- |",
 ]
-_ANSWERED = 1e-8  # a solver with a larger backward error has not solved the system
 
 
 class Refusal(Exception):
@@ -24,7 +24,7 @@ class Refusal(Exception):
 
 
 def answered(row: Row) -> bool:
-    return row["backward_error"] is not None and row["backward_error"] <= _ANSWERED
+    return row["backward_error"] is not None and row["backward_error"] <= ANSWERED
 
 
 def line(card: str, ours: Row, rows: list[Row]) -> str:

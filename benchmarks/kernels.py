@@ -1,6 +1,6 @@
 """Show where a solve on a GPU spends its time, by kernel and by library routine.
 
-Each call is put between two events, with look-ahead and graphs off so that the times add up. A short
+Each call is put between two events, with look-ahead off so that the times add up. A short
 kernel's time includes the gap in which the card waits for Python. CuPy's own kernels are in the last row.
 """
 
@@ -63,7 +63,7 @@ def one_solve(device: Device, solve: Callable[[], Any]) -> dict[str, tuple[int, 
 
 def by_kernel(device: Device, case: Case, precision: Any, repeats: int) -> list[Row]:
     solve = partial(tcsolve.solve, *case.build(device, "C"), precision=precision, leaf=device.profile.leaf)
-    with device.tuned(replace(device.profile, lookahead=False, graphs=False)):
+    with device.tuned(replace(device.profile, lookahead=False)):
         solve()  # it compiles the kernels
         runs = [one_solve(device, solve) for _ in range(repeats)]
     medians = {name: statistics.median(run[name][1] for run in runs) for name in runs[0]}

@@ -12,10 +12,12 @@ from harness.rehearsal import rehearse
 from tcsolve import gallery
 from tcsolve.device import gpu
 from tcsolve.device.profile import Profile
-from tcsolve.factors.blocked import factor_blocked
+from tcsolve.driver.blocking import choose_blocking
 from tcsolve.factors.lu import LU
-from tcsolve.factors.method import Blocking, PhaseTimer
+from tcsolve.factors.method import PhaseTimer
+from tcsolve.factors.windowed import factor_in_windows
 from tcsolve.matrix.dense import Matrix
+from tcsolve.options import Settings
 from tcsolve.precision import FP16
 
 
@@ -47,15 +49,10 @@ def solves(name: str, n: int = 4096) -> None:
 
 def driver(n: int = 32768) -> None:
     device = gpu()
-    profile = device.profile
     with gpusim.ledger(dry=True) as ledger:
-        work = Matrix.single(device.empty((n, n), np.float32, 64), device, profile.block)
-        lu = LU(
-            device,
-            FP16,
-            Blocking(profile.block, profile.leaf, own_leaf=profile.own_leaf, inverses=profile.inverses),
-        )
-        factor_blocked(lu, work, PhaseTimer(), profile.lookahead)
+        work = Matrix.single(device.empty((n, n), np.float32, 64), device)
+        lu = choose_blocking(LU, work, FP16, Settings(), device.profile)
+        factor_in_windows(lu, work, "PIVOTED", PhaseTimer())
     print(
         f"LU driver, dry, n = {n}: {ledger.flops['fp16'] / (2 / 3 * n**3):.1%} of ⅔n³ on Tensor Cores, "
         f"{ledger.host_calls} calls, {ledger.host_syncs} waits, peak {ledger.peak_bytes / n**2:.2f} n² bytes"
@@ -65,7 +62,7 @@ def driver(n: int = 32768) -> None:
 def _factor_and_reuse(a: Any, b: Any, ledger: Callable[[], Any]) -> tuple[Any, Any]:
     with ledger() as factoring:
         solver = tcsolve.factorize(a, precision="fp16x3")
-    for _ in range(3):  # the first solve also runs the probe, and the second may still capture graphs
+    for _ in range(2):  # the first solve also runs the probe
         with ledger() as reuse:
             solver.solve(b)
     solver.close()

@@ -1,8 +1,7 @@
 """What each kernel moves and computes, as a function of its parameters, since a dry run executes none.
 
-A row of `ROWS` has its kernel's name, and takes the Launch and then the kernel's own arguments. A kernel
-that finds its matrix in device memory gets it from the one that put it there, as in
-`launch.latest["setter"].arguments[1]`. Bytes are the distinct ones read plus those written.
+A row of `ROWS` has its kernel's name, and takes the Launch and then the kernel's own arguments.
+Bytes are the distinct ones read plus those written.
 """
 
 import math
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from harness.launches import Call, Launch, View, itemsize, operations
 
-_STEP_BYTES, _GROUP = 128, 1024  # as in leaf.cu
+_STEP_BYTES, _GROUP, _WINDOW = 128, 1024, 256  # as in tournament.cu and window.cu
 # Two estimates for what the yardstick has no price for.
 _SUBSTITUTION = 0.1e-6  # seconds a column, for a triangle that one warp at a time works through
 _ONE_BLOCK_BANDWIDTH = 80e9  # bytes a second
@@ -22,8 +21,11 @@ _ONE_BLOCK_BANDWIDTH = 80e9  # bytes a second
 class Work(NamedTuple):
     bytes: float = 0
     flops: float = 0  # in FP32, and real
-    rounds: float = 0  # of a tournament, times their columns
+    substituted: float = 0  # such flops of a kernel that substitutes, which overlap its bytes and `seconds`
+    rounds: float = 0  # of a tournament, or windows, times their columns
     seconds: float = 0  # any other fixed latency
+    steps: tuple[float, ...] = ()  # the bytes of parts that wait for each other, each priced as a launch
+    again: float = 0  # of `bytes`, those that are read a second time
     if_swapped: float = 0  # more bytes, if every pivot lies off the diagonal
     if_contested: float = 0  # more `rounds`, if any group has to play
 
@@ -48,18 +50,19 @@ def peaks(launch: Launch, a: View, *_: Any) -> Work:
 
 @row
 def pack_left(launch: Launch, out: View, a: View, *_: Any) -> Work:
-    return Work(out.bytes + a.bytes)
+    return Work(out.bytes / 2 + a.bytes)  # a word is half of the type that its name mentions
 
 
 @row
 def pack_right(launch: Launch, out: View, a: View, scalars: int, peaks: int, count: int, *_: Any) -> Work:
-    return Work(out.bytes + a.bytes + 4 * count + 8)
+    return Work(out.bytes / 2 + a.bytes + 4 * count + 8)
 
 
 @row
-def swap_rows(launch: Launch, a: View, pivots: int, count: int) -> Work:
+def swap_rows(launch: Launch, matrices: bytes, pivots: int, begin: int, end: int) -> Work:
     # A swap reads and writes two rows.
-    return Work(4 * count, if_swapped=2 * min(2 * count, a.m) * a.n * a.itemsize)
+    views = (View(*fields, 4) for fields in struct.iter_unpack("5q", matrices))
+    return Work(4 * (end - begin), if_swapped=sum(8 * min(2 * (end - begin), a.m) * a.n for a in views))
 
 
 def _pairs(launch: Launch, y: View, z: View) -> int:
@@ -81,6 +84,14 @@ def merge_parts(launch: Launch, part_y: View, part_z: View, y: View, z: View, si
     return Work(_pairs(launch, part_y, part_z) + (2 if sign else 1) * _pairs(launch, y, z))
 
 
+@row
+def survey(
+    launch: Launch, out: View, a: View, rows: int, x: View, sizes: View, products: View, *_: Any
+) -> Work:
+    vectors = (8 * a.m if rows else 0) + (x.bytes + 2 * products.bytes if x.data else 0)
+    return Work(out.bytes + a.bytes + 2 * sizes.bytes + vectors)
+
+
 # ---- The leaf
 
 
@@ -88,50 +99,50 @@ def _flops(a: View, real_flops: float) -> float:
     return real_flops * (a.itemsize // 4) ** 2  # four times as many in complex64
 
 
-def _step(launch: Launch, start: int, played: int = 0) -> tuple[View, int, int]:
-    """Return the leaf, the width of its step at `start`, and the entrants after so many rounds."""
-    a = launch.latest["aim"].arguments[1]
-    full, entrants = _STEP_BYTES // a.itemsize, a.m - start
-    for _ in range(played):
-        entrants = math.ceil(entrants / _GROUP) * full
-    return a, min(full, a.n - start), entrants
+@row
+def factor_window(launch: Launch, a: View, first: int, width: int, *_: Any) -> Work:
+    height = min(_WINDOW, a.m - first)
+    entries = (height + width) * width, 2 * width**2, width * (width + 1)  # pivoted, unpivoted, Cholesky
+    return Work(entries[int(launch.template[1])] * a.itemsize, rounds=width)
 
 
 @row
-def aim(launch: Launch, *_: Any) -> Work:
-    return Work(48)
+def divide(launch: Launch, sides: bytes, first: int, width: int, skipped: int) -> Work:
+    size, moved, flops = itemsize(launch.template[0]), 0.0, 0.0
+    for side in list(dict.fromkeys([sides[: len(sides) // 2], sides[len(sides) // 2 :]])):
+        x, count = View(*struct.unpack_from("5q", side), size), struct.unpack_from("q", side, 112)[0]
+        targets = list(struct.iter_unpack("6q4id", side[120:]))[:count]
+        written = sum(parts * size / 2 * (1 + bool(turn)) or size for *_, turn, _, parts, _, _, _ in targets)
+        if (vectors := x.m - skipped) > 0:
+            moved += vectors * width * (size + written) + size * width * (width + 1) / 2
+            flops += _flops(x, vectors * width**2)
+    return Work(moved, substituted=flops, seconds=_SUBSTITUTION * width)
 
 
 @row
-def play_round(launch: Launch, leaf: int, start: int, played: int, *_: Any) -> Work:
-    a, width, entrants = _step(launch, start, played)
-    lists = 4 * (entrants if played else 0) + 4 * width * math.ceil(entrants / _GROUP)
-    moved = entrants * width * a.itemsize + lists
+def play_round(launch: Launch, a: View, start: int, entrants: int, count: int, *_: Any) -> Work:
+    width = min(_STEP_BYTES // a.itemsize, a.n - start)
+    moved = (
+        count * width * a.itemsize + 4 * (count if entrants else 0) + 4 * width * math.ceil(count / _GROUP)
+    )
     # The first round begins with a test, whose two barriers are priced as two columns.
-    return Work(moved, rounds=width) if played else Work(moved, rounds=2, if_contested=width)
+    return Work(moved, rounds=width) if entrants else Work(moved, rounds=2, if_contested=width)
 
 
 @row
-def play_final(launch: Launch, leaf: int, start: int, played: int, *_: Any) -> Work:
-    a, width, entrants = _step(launch, start, played)
-    searches, top = bool(launch.latest["aim"].arguments[2]), width * a.n * a.itemsize
-    losers = (entrants - width) * width * a.itemsize + 4 * entrants if searches else 0
+def play_final(launch: Launch, a: View, start: int, entrants: int, count: int, *_: Any) -> Work:
+    width = min(_STEP_BYTES // a.itemsize, a.n - start)
+    top, losers = width * a.n * a.itemsize, (count - width) * width * a.itemsize + 4 * count
     # Moving the winners up and finishing their rows takes as long as a further small kernel.
-    return Work(2 * top + losers, rounds=width, seconds=3e-6, if_swapped=2 * top * searches)
+    return Work(2 * top + losers, rounds=width, seconds=3e-6, if_swapped=2 * top)
 
 
 @row
-def eliminate(launch: Launch, leaf: int, start: int) -> Work:
-    a, width, _ = _step(launch, start)
+def eliminate(launch: Launch, a: View, start: int) -> Work:
+    width = min(_STEP_BYTES // a.itemsize, a.n - start)
     rows, columns = a.m - start - width, a.n - start
-    entries = (2 * rows + width) * columns - width**2 / 2 if rows else 0
+    entries = (2 * rows + width) * columns - width**2 / 2
     return Work(entries * a.itemsize, _flops(a, rows * width * (2 * columns - width)))
-
-
-@row
-def divide_rows(launch: Launch, a: View, u: View, *_: Any) -> Work:
-    # Every step reads and writes the rest of the rows, though mostly in the cache.
-    return Work(2 * a.bytes + u.bytes / 2, _flops(a, a.m * a.n**2), seconds=_SUBSTITUTION * a.n)
 
 
 @row
@@ -146,8 +157,26 @@ def invert_blocks(launch: Launch, stack: View, *_: Any) -> Work:
 
 
 @row
-def copy_each(launch: Launch, copies: bytes) -> Work:
-    return Work(2 * 4 * sum(struct.unpack("12q", copies)[8:]))
+def substitute(launch: Launch, triangles: bytes, b: View, *_: Any) -> Work:
+    n, order = b.n, struct.unpack_from("8q", triangles)[-1]
+    stored, inverted = map(itemsize, launch.template[:2])
+    # Each diagonal block waits for the one before it, and so do its two products, as if each were a launch.
+    steps = []
+    for start in range(0, n, order):
+        width = min(order, n - start)
+        steps += [width * (n - start - width) * stored, width * (width + 32) / 2 * inverted] * 2
+    is_cholesky = triangles[40:48] == triangles[len(triangles) // 2 :][40:48]  # one set of inverses
+    return Work(
+        sum(steps) + 10 * b.bytes,
+        steps=tuple(step for step in steps if step),
+        again=is_cholesky * sum(steps) / 2,
+    )
+
+
+@row
+def weigh_residual(launch: Launch, r: View, terms: View, *_: Any) -> Work:
+    moved = 4 * r.bytes + 3 * terms.bytes + 8 * r.n
+    return Work(moved, seconds=(moved + r.bytes) / r.m / _ONE_BLOCK_BANDWIDTH)
 
 
 @row

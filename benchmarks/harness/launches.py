@@ -36,7 +36,6 @@ class Launch(NamedTuple):
     template: list[str]  # such as ["Half", "3", "unsigned short", "float"]
     arguments: list[Any]  # a View, a number, an address, or the bytes of any other structure
     blocks: int
-    latest: dict[str, "Launch"]  # by name, the last earlier launch of each of our kernels on this stream
 
 
 def itemsize(c_type: str) -> int:
@@ -80,14 +79,11 @@ def _decode(c_type: str, data: bytes) -> Any:
 
 def operations(trace: Iterable[Call]) -> Iterator[tuple[Call, Launch | None]]:
     """Yield all that the device runs, graphs node by node. Kernels with C++ names come with a Launch."""
-    latest: dict[int, dict[str, Launch]] = {}
     for call in trace:
         for node in [call] if call.kind == "work" else call.nodes:
             launch = None
             if node.name.startswith("_Z"):
                 name, template, types = signature(node.name)
                 arguments = [_decode(*pair) for pair in zip(types, node.parameters, strict=True)]
-                earlier = latest.setdefault(node.stream, {})
-                launch = Launch(name, template, arguments, node.sizes[0], dict(earlier))
-                earlier[name] = launch._replace(latest={})
+                launch = Launch(name, template, arguments, node.sizes[0])
             yield node, launch

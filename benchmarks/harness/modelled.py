@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cupy
 import cupyx.lapack
@@ -16,10 +17,11 @@ from harness.launches import Call
 from harness.output import Row
 from harness.phases import PHASES, REFINE, is_within, phases
 from harness.rehearsal import Run, blank_system, rehearse
-from harness.targets import ORDER, OVER_FP64
+from harness.targets import OVER_FP64
 from harness.timeline import Timeline, lay_out
 from harness.yardstick import CARDS, Price, prices
 from tcsolve.device.profile import Profile
+from tcsolve.driver import planner
 
 _MS = 1e3
 
@@ -30,7 +32,7 @@ def _cholesky(a: Any, b: Any) -> Any:
 
 class System(NamedTuple):
     build: Callable[[int], np.ndarray]
-    targets: dict[str, float]  # speed over the FP64 solve
+    targets: dict[tuple[str, int], float]  # speed over the FP64 solve, by card and order
     further: int  # applications beyond the rehearsal's, since counts grow with the order
     peer: Callable[[Any, Any], Any]
 
@@ -79,7 +81,10 @@ def model(name: str, matrix: np.ndarray, n: int, card: str, profile: Profile, **
     def solve(a: Any, b: Any, _: Any) -> None:
         tcsolve.solve(a, b, **options)
 
-    run = rehearse(solve, matrix, n, profile)
+    # The weight of L's columns, by which "auto" chooses its format, is in proportion to a Gaussian's order.
+    growth, weigh = n / len(matrix) if name == "gaussian" else 1, planner.measure_weight
+    with mock.patch.object(planner, "measure_weight", lambda *given: growth * weigh(*given)):
+        run = rehearse(solve, matrix, n, profile)
     priced = prices(run.ledger.trace, CARDS[card], run.shares)
     timeline, phase = lay_out(run.ledger.trace, priced), phases(priced)
     seconds = dict.fromkeys(PHASES, 0.0)
@@ -87,7 +92,7 @@ def model(name: str, matrix: np.ndarray, n: int, card: str, profile: Profile, **
         seconds[phase[call]] += timeline.charged(call)
     further = system.further * _step_seconds(run, priced, timeline, seconds[REFINE])
     total, peer = timeline.seconds + further, _peer_seconds(system, n, matrix.dtype, card)
-    target = system.targets[card] if n == ORDER else None
+    target = system.targets.get((card, n))
     return {
         "matrix": name,
         "card": card,

@@ -12,11 +12,11 @@ PHASES = SCAN, PANEL, BLOCK_ROW, UPDATE, PREPARE, REFINE = (
 # and updates inside a panel belong to the panel.
 _RULES = {
     REFINE: r"/refinement/|/steps\.py:(refine|verify)$",
-    PANEL: r":\S*factor_panel$",
-    BLOCK_ROW: r":\S*finish_block_row$",
-    UPDATE: r"/blocked\.py:",
+    PANEL: r":\S*factor_(panel|top)$",
+    BLOCK_ROW: r":\S*(finish_block_row|_Steps\.divide)$",
+    UPDATE: r"/(blocked|windowed)\.py:",
     PREPARE: r":\w*Factors\.",
-    SCAN: r"/scaling\.py:",
+    SCAN: r"/(scaling|survey)\.py:",
 }
 
 

@@ -22,6 +22,7 @@ from harness.launches import Call
 from tcsolve.device import gpu
 from tcsolve.device.profile import Profile
 from tcsolve.direct import batch
+from tcsolve.driver import blocking
 from tcsolve.driver.cost import Cost
 from tcsolve.matrix import structure
 from tcsolve.refinement import loop
@@ -70,7 +71,7 @@ class Reads:
                 f"read {self.used} is {data.size} bytes in {_site(call)}, not {old.size} in {site}"
             )
             return
-        if data.size > old.size and site[-2:] == ("Matrix.entries", "analyse"):
+        if data.size > old.size and site[-2:] == ("Matrix.entries", "read_edges"):
             # The diagonal is stretched. The first row and column are padded, so that they keep their sums.
             diagonal, *edges = old.reshape(3, -1, _CHUNK)
             padding = (0, (data.size - old.size) // (3 * _CHUNK)), (0, 0)
@@ -123,6 +124,7 @@ def _posing(small: int, n: int, profile: Profile) -> Iterator[None]:
         gpu().tuned(replace(profile, block=block, leaf=min(profile.leaf, block))),
         mock.patch.object(Cost, "__new__", staticmethod(enlarged)),
         mock.patch.object(loop, "floor_for", lambda _: floor_for(n)),
+        mock.patch.object(blocking, "_LEAST_LEAVES", blocking._LEAST_LEAVES if small == n else 0),
         scaled(batch, "LARGEST_ALONE"),
         scaled(structure, "_LARGEST_SCANNED_AT_ONCE"),
     ):

@@ -16,8 +16,7 @@ _KERNEL = r"(?:__global__ void (?:__launch_bounds__\(.*?\)\s+)?|^REDUCTION\()(\w
 # Those that tell the most come first, in case time runs out.
 _CORE_TESTS = [
     "tests/unit/test_kernels.py",
-    *(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/gpu/test_windows.py")),
-    *(f"tests/gpu/test_{name}.py" for name in ("leaves", "gpu", "fast_path", "small_systems")),
+    *(f"tests/gpu/test_{name}.py" for name in ("leaves", "windows", "gpu", "fast_path", "small_systems")),
     "tests/unit/test_upload.py",
     *(f"tests/api/test_{name}.py" for name in ("solve", "cholesky", "lstsq", "solver")),
 ]

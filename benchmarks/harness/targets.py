@@ -7,18 +7,18 @@ from harness.gpu_peers import FP64_CHOLESKY, FP64_SOLVE, REFINING
 from harness.output import Row
 
 ORDER = 32768
-_EASY = {"h100": 4.0, "a100": 6.0}
-# Speed over the FP64 solve, by problem and matrix.
+_EASY = {("h100", 8192): 4.7, ("h100", ORDER): 5.2, ("a100", ORDER): 7.5}
+# Speed over the FP64 solve, by problem and matrix, and then by card and order.
 OVER_FP64 = {
     ("solve", "dominant"): _EASY,
     ("solve", "helmholtz"): _EASY,
     ("solve", "eigenvalues"): _EASY,
-    ("solve", "gaussian"): {"h100": 2.5, "a100": 3.3},
-    ("pos", "definite"): {"h100": 2.5, "a100": 4.0},
+    ("solve", "gaussian"): {("h100", 8192): 3.7, ("h100", ORDER): 2.8, ("a100", ORDER): 3.5},
+    ("pos", "definite"): {("h100", ORDER): 3.3, ("a100", ORDER): 4.8},
 }
 # Those on which "auto" races cuSOLVER's refinement solvers.
 MATRICES = (*(matrix for problem, matrix in OVER_FP64 if problem == "solve"), "geometric-1e5")
-_ANSWERED = 1e-8  # a peer with a larger backward error has not solved the system
+ANSWERED = 1e-8  # a peer with a larger backward error has not solved the system
 
 
 def _line(name: str, n: int, ratio: float | None, target: float | None) -> Row:
@@ -27,8 +27,8 @@ def _line(name: str, n: int, ratio: float | None, target: float | None) -> Row:
 
 
 def targets(results: list[Row], card: str) -> list[Row]:
-    """Return the speed of "auto" over its peers'. Most targets hold only for A100 and H100 at `ORDER`."""
-    rows = [row for row in results if row["problem"] != "lstsq" and row["backward_error"] <= _ANSWERED]
+    """Return the speed of "auto" over its peers'. Most targets hold only on the cards of `OVER_FP64`."""
+    rows = [row for row in results if row["problem"] != "lstsq" and row["backward_error"] <= ANSWERED]
     seconds = {(row["n"], row["matrix"], row["solver"]): row["seconds"] for row in rows}
     ours = [row for row in rows if row["solver"] == AUTO]
     if not ours:
@@ -39,7 +39,7 @@ def targets(results: list[Row], card: str) -> list[Row]:
         return min(times) / seconds[n, matrix, AUTO] if times and (n, matrix, AUTO) in seconds else None
 
     n = ORDER if any(row["n"] == ORDER for row in ours) else max(row["n"] for row in ours)
-    chip = next((name for name in _EASY if name in card.lower() and "MIG" not in card and n == ORDER), None)
+    chip = next((key for key in _EASY if key[0] in card.lower() and "MIG" not in card and key[1] == n), None)
     peers = {"solve": FP64_SOLVE, "pos": FP64_CHOLESKY}
     best = [ratio(n, matrix, *REFINING) for matrix in MATRICES]
     mean = None if None in best else statistics.geometric_mean(best)

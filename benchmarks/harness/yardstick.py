@@ -10,6 +10,7 @@ The constants stay as they are, so that two versions of the code can be compared
 - A complex operation has four times the flops, and the same latency.
 - Copies to and from the host move at the speed of device memory. The host's own arithmetic is free.
 - Of our own kernels' flops, only those in FP32 that `kernel_work` names are priced.
+- A kernel that substitutes takes the most of its bytes, its flops at a third of FP32's rate, and its latency.
 
 `timeline` says how operations share the host and the card.
 """
@@ -33,7 +34,7 @@ class Card(NamedTuple):
     trsm: float  # TFLOP/s
     pivoted: float  # µs a column of getrf or geqrf
     unpivoted: float  # µs a column of potrf, or of getrf without a search
-    round: float  # µs a column of a tournament's round
+    round: float  # µs a column of a tournament's round, or of a window
 
 
 CARDS = {
@@ -84,6 +85,10 @@ def _kernel(call: Call, launch: Launch | None, card: Card, shares: dict[str, flo
     share = shares.get(label, 1)
     moved = work.bytes + share * work.if_swapped
     latency = work.seconds + (work.rounds + share * work.if_contested) * card.round * MICROSECOND
+    latency += sum(max(0, LEAST - step / (card.bandwidth * 1e12)) for step in work.steps)
+    if work.substituted:
+        busy = max(moved / (card.bandwidth * 1e12), 3 * work.substituted / _rate(card, "fp32"))
+        return Price(label, max(0, latency - busy), busy)
     return Price(label, latency, moved / (card.bandwidth * 1e12) + work.flops / _rate(card, "fp32"))
 
 

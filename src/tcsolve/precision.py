@@ -27,6 +27,9 @@ class Precision:
         The lowest CUDA compute capability with this format; None if it is only ever emulated.
     parts
         How many 16-bit words stand for one number in a packed operand; 0 if operands are not packed.
+    bits
+        The significant bits to which LU and Cholesky round their entries as they make them, outside the
+        diagonal leaves, so that the operands are the factors themselves; 0 if they do not.
     left_scale, right_peak
         For formats of narrow range: in an update C ← C − A·B, the factor applied to A, whose entries are
         of order 1 at most, and the power of two just below which the largest entry of B is put.
@@ -41,6 +44,7 @@ class Precision:
     roundoff: float
     capability: int | None
     parts: int = 0
+    bits: int = 0
     left_scale: float = 1.0
     right_peak: int = 0
     longest_sum: int = 2**16
@@ -63,18 +67,27 @@ class Precision:
 PRECISIONS: dict[str, Precision] = {
     p.name: p
     for p in (
-        Precision("fp16-sparse", 2.0**-1, None, parts=1, left_scale=2.0**10, right_peak=15),
-        Precision("fp8", 2.0**-4, None, parts=1, left_scale=2.0**7, right_peak=8),
+        Precision("fp16-sparse", 2.0**-1, None, parts=1, bits=11, left_scale=2.0**10, right_peak=15),
+        Precision("fp8", 2.0**-4, None, parts=1, bits=4, left_scale=2.0**7, right_peak=8),
         Precision("int8", 2.0**-7, None, parts=1),
-        Precision("bf16", 2.0**-8, 80, parts=1),
-        Precision("fp16", 2.0**-11, 70, parts=1, left_scale=2.0**10, right_peak=15),
-        Precision("tf32", 2.0**-11, 80),
+        Precision("bf16", 2.0**-8, 80, parts=1, bits=8),
+        Precision("fp16", 2.0**-11, 70, parts=1, bits=11, left_scale=2.0**10, right_peak=15),
+        Precision("tf32", 2.0**-11, 80, bits=11),
         Precision("fp16x3", 2.0**-22, 70, parts=3, left_scale=2.0**10, right_peak=15, longest_sum=2**12),
         Precision("fp32", U32, 0),
         Precision("fp64", U, 0),
     )
 }
 FP16, FP16X3, FP32, FP64 = (PRECISIONS[name] for name in ("fp16", "fp16x3", "fp32", "fp64"))
+
+
+def most_spread(bits: int, is_cholesky: bool) -> float:
+    """The ratio of a leaf's diagonal entries up to which a substitution makes up for its rounding errors.
+
+    Beyond it, such an error divided by a small pivot would be larger than the multiplier itself.
+    Cholesky's diagonal holds the roots of the pivots.
+    """
+    return float(2 ** (bits / 2 if is_cholesky else bits))
 
 
 def double(dtype: DType) -> DType:

@@ -70,16 +70,22 @@ class Solver:
     """
 
     def __init__(
-        self, a: Matrix, problem: Problem, restore: Restore, keep: Keep, may_borrow: bool = False
+        self,
+        a: Matrix,
+        problem: Problem,
+        restore: Restore,
+        keep: Keep,
+        may_borrow: bool = False,
+        handover: Handover | None = None,
     ) -> None:
         """With `may_borrow`, the matrices of updates are not copied."""
         self.shape, self._comm, self._may_borrow = a.shape, a.comm, may_borrow
         self._lock = threading.RLock()
         self._name = f"the one from call {a.comm.calls} on the communicator"
-        self._take(a, problem, restore, keep)
+        self._take(a, problem, restore, keep, handover)
 
     def _take(
-        self, a: Matrix, request: Problem, restore: Restore, keep: Keep, handover: Handover | None = None
+        self, a: Matrix, request: Problem, restore: Restore, keep: Keep, handover: Handover | None
     ) -> None:
         """`request` has the structure that the caller declared."""
         problem = request = request._replace(dtype=a.dtype) if request.is_kept else request
@@ -387,7 +393,7 @@ class Solver:
     def _read(self, reader: Reader, device: str | None, lay_out: LayOut | None) -> None:
         """Start from a saved solver, in place of `__init__`."""
         a, header = read_matrix(reader, device, lay_out)
-        Solver.__init__(self, a, header.problem, CPU.to_device, "own")
+        Solver.__init__(self, a, header.problem, CPU.to_device, "own", handover=Handover())
         with np.errstate(all="ignore"):
             if self._ladder:
                 resume(self._ladder, reader, header)

@@ -125,3 +125,17 @@ def test_truncate_changes_nothing_on_a_gpu():
     a, b = normal(70, 70), normal(70)
     usual, on = (tcsolve.solve(a, b, precision="fp16", device="cuda", truncate=t) for t in (False, True))
     assert np.array_equal(usual, on)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("fp16", 11), ("tf32", 11), ("bf16", 8), ("fp8", 4), ("fp16-sparse", 11)]
+)
+@pytest.mark.parametrize("assume_a", ["gen", "pos"])
+def test_the_emulation_rounds_the_factors_outside_their_leaves(tmp_path, name, bits, assume_a):
+    a = normal(64, 64) / 8
+    tcsolve.factorize(
+        a @ a.T + 4 * np.eye(64), assume_a=assume_a, precision=name, leaf=8, refine="none"
+    ).save(tmp_path / "a.tcs")
+    rows, columns = np.indices(a.shape) // 8
+    dropped = np.load(tmp_path / "a.tcs")["factors"].view("u4") % 2 ** (24 - bits)
+    assert not dropped[rows != columns].any() and dropped[rows == columns].any()

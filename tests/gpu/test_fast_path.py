@@ -1,4 +1,4 @@
-"""Graphs, room for the panel, INT8, and the choice of one product or three: none may change an answer."""
+"""Wide blocks, room for the panel, INT8, and one product or three: none may change an answer."""
 
 import gc
 import logging
@@ -10,13 +10,14 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+import scipy.linalg
 from support import ROOT, assert_contract, geometric, host, normal
 
 import tcsolve
 from tcsolve.device import CPU, gpu
-from tcsolve.device.cuda import graphs
 from tcsolve.device.profile import TABLE
-from tcsolve.driver import planner, steps
+from tcsolve.driver import planner
+from tcsolve.factors.narrowing import measure_weight
 
 pytestmark = pytest.mark.gpu
 
@@ -31,42 +32,6 @@ def matrices(dtype):
     return {"lu": general, "cholesky": geometric(70, 10, dtype=dtype, hermitian=True), "qr": general[:, :41]}
 
 
-@pytest.mark.parametrize("dtype", [float, complex])
-@pytest.mark.parametrize("method", ["lu", "cholesky", "qr"])
-def test_replays_give_the_bits_of_single_launches(cupy, tune, dtype, method):
-    a, found = matrices(dtype)[method], {}
-    for replays in (False, True):
-        tune(graphs=replays)
-        assume_a = {"assume_a": "pos", "lower": True} if method == "cholesky" else {}
-        solver = tcsolve.factorize(cupy.asarray(a), precision="fp16x3", **assume_a)
-        calls = [(trans, k, seed) for seed in range(3) for trans, k in (("N", 1), ("C", 1), ("N", 3))]
-        found[replays] = [
-            host(solver.solve(normal(a.shape[trans != "N"], k, dtype=dtype, seed=seed), trans))
-            for trans, k, seed in calls
-        ]
-    assert all(map(np.array_equal, found[False], found[True]))
-    if method != "qr":
-        assert_contract(a, found[True][-1], normal(70, 3, dtype=dtype, seed=2))
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("method", ["lu", "cholesky"])
-def test_graphs_recorded_before_the_factors_are_ready_give_the_same_bits(
-    cupy, monkeypatch, method, transposed
-):
-    a, b, found, prepared = matrices(float)[method], normal(70), [], []
-    prepare = graphs.GraphReplays.prepare
-    monkeypatch.setattr(graphs.GraphReplays, "prepare", lambda *_: prepared.append(_[3]) or prepare(*_))
-    for order in 70, 69:
-        monkeypatch.setattr(steps, "_HOST_RUNS_AHEAD", order)
-        found.append(
-            host(tcsolve.solve(cupy.asarray(a), b, transposed=transposed, precision="fp16", leaf=16))
-        )
-    assert prepared == [(1, 70), (2, 70)]
-    assert np.array_equal(*found)
-    assert_contract(a.T if transposed else a, found[1], b)
-
-
 @pytest.mark.parametrize(("n", "room", "block"), [(127, True, 8), (128, True, 16), (128, False, 8)])
 def test_many_blocks_are_widened_if_there_is_room(cupy, tune, monkeypatch, caplog, n, room, block):
     tune(block=8)
@@ -78,7 +43,7 @@ def test_many_blocks_are_widened_if_there_is_room(cupy, tune, monkeypatch, caplo
     assert f"block={block}," in caplog.text
 
 
-def test_a_result_is_not_overwritten_by_the_next_replay(cupy):
+def test_a_result_is_not_overwritten_by_the_next(cupy):
     a = geometric(40, 10)
     inverse = tcsolve.factorize(cupy.asarray(a), precision="fp16x3").aspreconditioner()
     sides = normal(4, 40)
@@ -112,23 +77,6 @@ def test_a_closed_solver_leaves_nothing_in_the_pool_without_the_collector(cupy, 
         assert pool.used_bytes() == before
     finally:
         gc.enable()
-
-
-def test_a_capture_that_fails_costs_only_calls(cupy, monkeypatch):
-    capture, tried = graphs.capture, []
-
-    def refused():
-        tried.append(True)
-        raise cupy.cuda.runtime.CUDARuntimeError(900)
-
-    monkeypatch.setattr(graphs, "capture", lambda work: capture(refused))
-    a, b = normal(90, 90), normal(90)
-    solver = tcsolve.factorize(cupy.asarray(a), precision="fp16")
-    del tried[:]
-    for _ in range(3):
-        assert_contract(a, solver.solve(b), b)
-    assert len(tried) == 1
-    assert not cupy.cuda.get_current_stream().is_capturing()
 
 
 @pytest.mark.parametrize("dtype", [float, complex])
@@ -180,10 +128,10 @@ for a in geometric(100, 1e13), geometric(100, 1e13, dtype=complex, hermitian=Tru
 
 @pytest.fixture
 def as_if_large(tune, monkeypatch):
-    """Have "auto" weigh its formats as on an H100 at order 32768, and factor order 256 in eight panels."""
+    """Have "auto" weigh its formats as on an H100 at order 16384, and factor order 256 in eight panels."""
     tune(**asdict(TABLE["h100"]) | {"block": 32, "leaf": 16})
     host_cost = planner.host_cost
-    monkeypatch.setattr(planner, "host_cost", lambda *_: host_cost(*_)._replace(shape=(32768, 32768)))
+    monkeypatch.setattr(planner, "host_cost", lambda *_: host_cost(*_)._replace(shape=(16384, 16384)))
 
 
 def formats(cupy, a, **options):
@@ -195,24 +143,30 @@ def formats(cupy, a, **options):
 
 
 @pytest.mark.parametrize("dtype", [float, complex])
-def test_the_first_panel_chooses_between_one_product_and_three(cupy, as_if_large, dtype):
+def test_the_first_columns_choose_between_one_product_and_three(cupy, as_if_large, monkeypatch, dtype):
     gaussian = normal(256, 256, dtype=dtype)
     easy = np.eye(256) + gaussian / 50
-    assert formats(cupy, gaussian) == [("fp16x3", "lu")]
+    with monkeypatch.context() as patch:  # its weight is in proportion to its order
+        patch.setattr(planner, "measure_weight", lambda *_: 16384 / 256 * measure_weight(*_))
+        assert formats(cupy, gaussian) == [("fp16x3", "lu")]
     assert formats(cupy, easy) == formats(cupy, np.asfortranarray(easy[::-1])) == [("fp16", "lu")]
     assert formats(cupy, geometric(256, 30, dtype=dtype, hermitian=True)) == [("fp16", "cholesky")]
     assert formats(cupy, easy, precision="fp16x3") == [("fp16x3", "lu")]
 
 
-def test_the_first_panel_is_not_factored_again(cupy, as_if_large, monkeypatch):
-    widths, getrf = [], type(gpu()).getrf
-    monkeypatch.setattr(type(gpu()), "getrf", lambda *_: widths.append(_[1].shape[1]) or getrf(*_))
-    assert formats(cupy, np.eye(256) + normal(256, 256) / 50) == [("fp16", "lu")]
-    assert sum(widths) == 256
+@pytest.mark.parametrize(("assume_a", "lower"), [(None, False), ("her", False), ("pos", True)])
+def test_the_weight_is_that_of_the_stored_triangle(cupy, as_if_large, monkeypatch, assume_a, lower):
+    a, weights = geometric(256, 30, dtype=complex, hermitian=True), []
+    monkeypatch.setattr(planner, "measure_weight", lambda *_: weights.append(measure_weight(*_)) or 0)
+    junk = 9 * np.tri(256, k=-1) * (assume_a is not None)
+    tcsolve.factorize(cupy.asarray(a + (junk.T if lower else junk)), assume_a=assume_a, lower=lower)
+    scales = 2.0 ** (-np.frexp(a.diagonal().real)[1] // 2)
+    multipliers = scipy.linalg.lu(scales[:, None] * a[:, :16], p_indices=True)[1][16:, 8:]
+    assert weights == [pytest.approx((abs(multipliers) ** 2).sum() / 8, rel=1e-4)]
 
 
 @pytest.mark.parametrize("method", ["lu", "cholesky"])
-def test_ill_conditioning_that_the_first_panel_hides_climbs_to_three_products(cupy, as_if_large, method):
+def test_ill_conditioning_that_the_first_columns_hide_climbs_to_three_products(cupy, as_if_large, method):
     a = np.eye(256)
     a[32:, 32:] = geometric(224, 1e6, hermitian=method == "cholesky")
     assert formats(cupy, a)[:2] == [("fp16", method), ("fp16x3", method)]

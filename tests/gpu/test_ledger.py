@@ -20,7 +20,7 @@ from tcsolve.factors.method import PhaseTimer
 from tcsolve.factors.qr import QR
 from tcsolve.matrix.dense import Matrix
 from tcsolve.options import Settings
-from tcsolve.precision import FP16, FP16X3
+from tcsolve.precision import FP16, FP16X3, PRECISIONS
 from tcsolve.refinement.systems import System
 
 gpusim = pytest.importorskip("gpusim")
@@ -52,8 +52,27 @@ def test_a_solve_of_order_4096(cupy, monkeypatch):
     assert whole.device_to_host < 100 * n
     applications = len(counted)
     assert reuse.host_syncs <= 1.5 * applications
-    assert reuse.launches <= 60 * applications
-    assert reuse.kernel_bytes + reuse.library_bytes <= 18 * n * n * applications
+    assert reuse.launches <= 20 * applications
+    assert reuse.kernel_bytes + reuse.library_bytes <= 15 * n * n * applications
+
+
+@pytest.mark.parametrize("name", ["fp16", "fp16x3"])
+def test_few_launches_at_order_4096(name):
+    assert dry_factors(LU, PRECISIONS[name], 4096).launches <= 320  # reading and scaling A take 30 more
+
+
+@pytest.mark.slow
+def test_a_gaussian_matrix_of_order_4096_in_fp16(cupy, monkeypatch):
+    n = 4096
+    a, b = normal(n, n), normal(n)
+    there, counted = cupy.asarray(a), count_applications(monkeypatch)
+    with gpusim.ledger() as factoring:
+        solver = tcsolve.factorize(there, overwrite_a=True, precision="fp16")
+    with gpusim.ledger() as solving:
+        assert_contract(a, solver.solve(b), b)
+    assert factoring.launches <= 350
+    assert len(counted) <= 20
+    assert solving.kernel_bytes + solving.library_bytes <= 12 * n * n * len(counted)
 
 
 @pytest.mark.slow
@@ -76,8 +95,9 @@ def dry_factors(method, precision, n, **settings):
         work = Matrix.single(device.empty((n, n), np.float32, 64), device)
         chosen = choose_blocking(method, work, precision, Settings(), replace(device.profile, **settings))
         work = Matrix.single(work.local, device, chosen.blocking.block)
-        chosen.factor(Mock(matrix=work, stored_by_rows=True, rounded=Mock(return_value=work)), PhaseTimer())
-    del work
+        given = Mock(return_value=work)
+        chosen.factor(Mock(matrix=work, stored_by_rows=True, take_draft=given, rounded=given), PhaseTimer())
+    del work, given
     gc.collect()  # a mock is a cycle
     device.xp.get_default_memory_pool().free_all_blocks()
     return ledger
@@ -93,7 +113,7 @@ def test_few_calls_and_few_flops_in_fp32(method, n, most):
 
 
 def test_the_vendors_leaf_is_an_alternative_and_serves_fp64():
-    assert dry_factors(LU, FP16X3, 4096, own_leaf=False).calls["cusolverDnSgetrf"] == 16
+    assert dry_factors(LU, FP16X3, 4096, own_leaf=False).calls["cusolverDnSgetrf"] == 32
     with gpusim.ledger() as ledger:
         tcsolve.factorize(normal(70, 70), precision="fp64", leaf=16, device="cuda")
     assert not any("play_" in name or "invert" in name for name in ledger.calls)
@@ -101,7 +121,7 @@ def test_the_vendors_leaf_is_an_alternative_and_serves_fp64():
 
 @pytest.mark.parametrize(("shift", "dtype"), [(0, float), (600, float), (0, complex)])
 def test_a_reused_solver_takes_few_calls_for_each_application(cupy, monkeypatch, shift, dtype):
-    """The count is the same at any order, since a graph holds all that grows with it."""
+    """The count is the same at any order, since one launch applies the factors."""
     a, b = normal(300, 300, dtype=dtype) + shift * np.eye(300), cupy.asarray(normal(300, dtype=dtype))
     solver = tcsolve.factorize(cupy.asarray(a), precision="fp16x3")
     for _ in range(3):
@@ -118,13 +138,14 @@ def test_the_driver_at_order_32768(method, flops):
     n = 32768
     ledger = dry_factors(method, FP16, n, lookahead=True)
     assert 0.98 <= ledger.flops["fp16"] / (flops * n**3) <= 1.1
-    assert (ledger.launches < 3000, ledger.peak_bytes < 5.5 * n * n, ledger.host_syncs) == (True, True, 0)
+    assert (ledger.launches < 3000, ledger.peak_bytes < 5.5 * n * n) == (True, True)
+    assert ledger.host_syncs <= 16 * (method is LU)  # for the peaks of each block
     assert len({stream for name, stream, _ in ledger.log if "GemmEx" in name}) == 2  # look-ahead
 
 
-@pytest.mark.parametrize("method", [LU, Cholesky, QR])
-def test_no_library_call_spans_2_to_the_31_at_order_49152(method):
-    ledger = dry_factors(method, FP16, 49152, block=1024, lookahead=False, own_leaf=False, inverses=False)
+@pytest.mark.parametrize(("method", "own"), [(LU, True), (LU, False), (Cholesky, True), (QR, False)])
+def test_no_library_call_spans_2_to_the_31_at_order_49152(method, own):
+    ledger = dry_factors(method, FP16, 49152, block=1024, lookahead=False, own_leaf=own)
     assert any("GemmEx" in name for name in ledger.spans)
     assert 2**30 < max(ledger.spans.values()) < 2**31
 

@@ -16,7 +16,16 @@ import pytest
 import tcsolve
 from tcsolve import gallery
 from tcsolve.device import gpu
+from tcsolve.device.cuda import leaf
 from tcsolve.device.profile import TABLE
+from tcsolve.driver.blocking import choose_blocking
+from tcsolve.factors.lu import LU
+from tcsolve.factors.method import PhaseTimer
+from tcsolve.factors.pivoting import LocalSearches
+from tcsolve.factors.scaling import Scaled, Scales
+from tcsolve.matrix.dense import Matrix
+from tcsolve.options import Settings
+from tcsolve.precision import FP16X3
 
 gpusim = pytest.importorskip("gpusim")
 cp = pytest.importorskip("cupy")
@@ -48,9 +57,11 @@ def compare_bytes(harness, trace):
             if launch is None:
                 generated.update(estimated=work.bytes, measured=measured)
             else:
-                assert 0.95 * work.bytes - 64 <= measured <= 1.02 * (work.bytes + work.if_swapped) + 64, (
-                    launch
-                )
+                assert (
+                    0.95 * (work.bytes - work.again) - 64
+                    <= measured
+                    <= 1.02 * (work.bytes + work.if_swapped) + 64
+                ), launch
     return generated
 
 
@@ -62,13 +73,19 @@ def test_every_kernel_has_a_row(harness):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("gaussian", "fp16x3"), ("helmholtz", "fp16"), ("gaussian_process", "fp16")]
+    ("name", "precision"),
+    [("gaussian", "fp16x3"), ("dominant", "tf32"), ("helmholtz", "fp16"), ("gaussian_process", "fp16")],
 )
 def test_rows_give_the_bytes_that_a_solve_moves(harness, name, precision):
-    a = cp.asarray(getattr(gallery, name)(384))
+    a = cp.asarray(getattr(gallery, name)(512))
     trace = traced(lambda: tcsolve.solve(a, a[0], precision=precision), dry=False)
     generated = compare_bytes(harness, trace)
     assert generated["estimated"] == pytest.approx(generated["measured"], rel=0.1)
+
+
+def test_rows_give_the_bytes_of_a_tournament(harness):
+    a = cp.asarray(np.random.default_rng(0).standard_normal((1100, 40)), "f")
+    compare_bytes(harness, traced(lambda: gpu().getrf(a, own=True), dry=False))
 
 
 def test_rows_give_the_bytes_of_a_reduction_in_parts(harness):
@@ -89,7 +106,7 @@ def test_only_rows_whose_pivot_differs_are_paid_for(harness, moved, share):
 @pytest.mark.parametrize(("diagonal", "share"), [(0, 1), (100, 0)])
 def test_only_contested_rounds_are_paid_for(harness, diagonal, share):
     a = cp.asarray(np.random.default_rng(0).standard_normal((1100, 32)) + diagonal * np.eye(1100, 32), "f")
-    trace = traced(lambda: gpu().getrf(a, True, own=True), dry=False)
+    trace = traced(lambda: gpu().getrf(a, own=True), dry=False)
     assert harness.kernel_work.measure_shares(trace)["play_round"] == share
 
 
@@ -101,28 +118,11 @@ def test_an_unknown_kernel_is_an_error(harness, linkage, symbol):
         harness.yardstick.prices(trace, harness.yardstick.CARDS["h100"], {})
 
 
-def test_a_node_of_a_graph_sees_the_latest_setter(harness, monkeypatch):
-    module = cp.RawModule(code="__global__ void put(long long n) {} __global__ void use() {}")
-    put, use, work = module.get_function("_Z3putx"), module.get_function("_Z3usev"), harness.kernel_work.Work
-    rows = harness.kernel_work.ROWS
-    monkeypatch.setitem(rows, "put", lambda launch, n: work())
-    monkeypatch.setitem(
-        rows, "use", lambda launch: work(rounds=launch.latest["put"].arguments[0], flops=45e6)
-    )
-    with cp.cuda.Stream(non_blocking=True) as stream, gpusim.ledger(dry=True) as ledger:
-        stream.begin_capture()
-        use((1,), (1,), ())
-        graph = stream.end_capture()
-        for columns in 100, 200:
-            put((1,), (1,), (columns,))
-            graph.launch()
-    prices = harness.yardstick.prices(ledger.trace, harness.yardstick.CARDS["h100"], {})
-    assert [price.alone / US for price in prices.values()] == pytest.approx([3, 36, 3, 71])
-    # Eight calls, the last two of which are issued while the first graph runs.
-    assert harness.timeline.lay_out(ledger.trace, prices).seconds == pytest.approx((60 + 36 + 3 + 71) * US)
-
-
 # ---- Prices
+
+
+def divide(x, t):
+    gpu().divide_rows(x, t[: x.shape[1], : x.shape[1]], False, False, 0, own=True)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +131,17 @@ def test_a_node_of_a_graph_sees_the_latest_setter(harness, monkeypatch):
         (lambda a, b: gpu().gemm(b, a, a), "Sgemm fp32", 2 * 2048**3 / 45e12 + 8 * 2048**2 / 2.5e12),
         (lambda a, b: gpu().gemm(b[:, :1], a, a[:, :1]), "Sgemm fp32", 4 * 2048 * 2050 / 2.5e12),
         (lambda a, b: gpu().trsm(a[:256, :256], b[:256], True), "Strsm", 256 * 0.85 * US + 2**27 / 8e12),
-        (lambda a, b: gpu().getrf(a.T, True), "Sgetrf", 2048 * 4 * US + 2 / 3 * 2048**3 / 45e12),
-        (lambda a, b: gpu().getrf(a.T, False), "Sgetrf", 2048 * 0.4 * US + 2 / 3 * 2048**3 / 45e12),
+        (lambda a, b: gpu().getrf(a.T), "Sgetrf", 2048 * 4 * US + 2 / 3 * 2048**3 / 45e12),
         (lambda a, b: gpu().potrf(a), "Spotrf", 2048 * 0.4 * US + 2048**3 / 3 / 45e12),
         (lambda a, b: cp.linalg.solve(a, b[0]), "Sgetrs", 2 * (2048 * 0.85 * US + 2048**2 / 8e12)),
+        (
+            lambda a, b: leaf.factor_window(a, "UNPIVOTED", slice(0, 128)),
+            "factor_window",
+            128 * 0.35 * US + 2**17 / 2.5e12,
+        ),
+        (lambda a, b: divide(b[:64, :128], a), "divide", 128 * 0.1 * US),
+        (lambda a, b: divide(b.reshape(-1, 128), a), "divide", 2048**2 * 128 / 15e12),
+        (lambda a, b: divide(b.reshape(-1, 16), a), "divide", (8 * 2048**2 + 4 * 136) / 2.5e12),
         (lambda a, b: cp.add(a, a[0], b), "cupy_add", 4 * 2048 * 4097 / 2.5e12),
     ],
 )
@@ -208,6 +215,24 @@ def test_a_dry_run_that_leaves_the_path_is_an_error(harness, count):
 
     with pytest.raises(harness.rehearsal.MismatchError):
         harness.rehearsal.rehearse(program, np.eye(16), 32, TABLE["h100"])
+
+
+@pytest.mark.parametrize("n", [4096, 16384])
+@pytest.mark.parametrize("card", ["h100", "a100"])
+def test_a_window_that_fails_in_the_first_block_costs_under_a_tenth(harness, card, n):
+    """That includes rounding A again."""
+    if gpu().reclaim(sys.maxsize) < 24 * n * n:
+        pytest.skip("needs GPUSIM_MEMORY=12 or more")
+    with gpusim.ledger(dry=True):
+        a = Matrix.single(cp.empty((n, n)), gpu())
+        ones = Scales(gpu(), np.zeros(n, int), np.ones(n))
+    method, seconds = choose_blocking(LU, a, FP16X3, Settings(), TABLE[card]), []
+    for are_open in True, False:
+        with gpusim.ledger(dry=True, reads=lambda call, data: data.fill(255)) as ledger:  # the peaks are NaN
+            replace(method, _local=LocalSearches(are_open)).factor(Scaled(a, ones, ones), PhaseTimer(gpu()))
+        prices = harness.yardstick.prices(ledger.trace, harness.yardstick.CARDS[card], {})
+        seconds.append(harness.timeline.lay_out(ledger.trace, prices).seconds)
+    assert 1.01 < seconds[0] / seconds[1] < 1.1
 
 
 def test_the_script_models_the_full_order(tmp_path):

@@ -99,6 +99,26 @@ def no_pivots(comm, device):
         assert (local.call_count, tournament.call_count) == (0, 0)
 
 
+def windows(comm, device):
+    """On GPUs a local search takes its pivots from windows, on one row of ranks too, and is checked."""
+    n, b = 640, normal(640)
+    for grid, dtype in zip([(1, comm.size), (2, comm.size // 2)], (complex, float), strict=True):
+        gaussian = normal(n, n, dtype=dtype)
+        for a, passes in (gaussian, True), ((gaussian + 2 * n * np.eye(n))[::-1], False):
+            with (
+                searches() as (local, _),
+                mock.patch.object(lu, "factor_window", wraps=lu.factor_window) as window,
+            ):
+                x = tcsolve.solve(
+                    mpi.distribute(a, comm, grid, 64), b, precision="fp16", device=device, leaf=32
+                )
+            assert_contract(a, same_everywhere(comm, x), b)
+            # Three misses in a row end the searches. Each search has two leaves.
+            assert (local.call_count > 3) == passes and comm.allreduce(
+                window.call_count
+            ) == 2 * local.call_count
+
+
 def public_pivots(comm, device):
     """Those that one process solves from FP16 factors, up to order 500."""
     for row in collection("nonsingular"):

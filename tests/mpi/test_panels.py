@@ -35,4 +35,4 @@ def test_public_matrices():
 @pytest.mark.gpu
 def test_four_gpus():
     pytest.importorskip("gpusim")
-    launch(4, "cuda", "sent_bytes", "no_pivots", **first_gpus(4))
+    launch(4, "cuda", "sent_bytes", "no_pivots", "windows", **first_gpus(4))

@@ -14,11 +14,16 @@ def first(row, n, native=FP64, **facts):
 
 @pytest.mark.parametrize("row", [name for name in TABLE if name != "cpu"])
 def test_large_systems_start_on_tensor_cores_and_small_ones_do_not(row):
-    assert (first(row, 32768), first(row, 32768, is_dominant=True, method=UnpivotedLU), first(row, 300)) == (
+    assert (first(row, 16384), first(row, 32768, is_dominant=True, method=UnpivotedLU), first(row, 300)) == (
         "fp16x3",
         "fp16",
         "fp64",
     )
+
+
+def test_one_product_wins_on_any_matrix_once_its_iterations_cost_less_than_two_more():
+    assert (first("a100", 32768), first("a100", 65536)) == ("fp16x3", "fp16")
+    assert first("a100", 65536, is_streamed=True) != "fp16"
 
 
 def test_columns_and_the_device_move_the_crossover():

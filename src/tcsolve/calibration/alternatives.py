@@ -34,11 +34,10 @@ def _on_a_gpu(*values: Any) -> Callable[[Device], Sequence[Any]]:
 
 ALTERNATIVES = (
     Alternative("own_leaf", _on_a_gpu(False, True), lambda profile, n: 4 * profile.leaf <= n),
-    Alternative("inverses", _on_a_gpu(False, True), lambda profile, n: 4 * profile.leaf <= n),
-    Alternative("graphs", _on_a_gpu(False, True), lambda profile, n: 4 * profile.leaf <= n),
     Alternative(
         "leaf",
-        lambda device: (64, 128, 256, 512) if device.is_gpu else (32, 64, 128, 256),
+        # Our kernels take at most 128 columns of a wider leaf.
+        lambda device: (64, 256) if device.is_gpu else (32, 64, 128, 256),
         lambda profile, n: profile.leaf <= profile.block and 4 * profile.leaf <= n,
     ),
     Alternative(

@@ -13,14 +13,20 @@ from tcsolve.arrays import Array
 from tcsolve.calibration.systems import gaussian_system, low_ladder, make_room
 from tcsolve.calibration.timing import Contender, measure, plain
 from tcsolve.device import Device
+from tcsolve.device.cuda.leaf import widest
 from tcsolve.device.layout import ceil_div
 from tcsolve.device.profile import Profile
-from tcsolve.precision import FP64, PRECISIONS, Precision
+from tcsolve.factors.lu import LU
+from tcsolve.factors.method import Blocking, PhaseTimer
+from tcsolve.factors.windowed import factor_in_windows
+from tcsolve.matrix.dense import Matrix
+from tcsolve.precision import FP32, FP64, PRECISIONS, Precision
 from tcsolve.reuse import factorize
 
 _REPEATS = 5
 _LONG_ENOUGH = 0.02  # seconds; a shorter call shows launches and caches, and not the rate
 _TILE = 256  # the smallest order that is timed
+_CHAIN = 512  # the order at which the windows are timed
 _LARGEST = 16384
 _BYTES_PER_APPLICATION = 12  # for each entry: A in FP64, and its factors in FP32
 
@@ -33,8 +39,9 @@ def measured(device: Device) -> Profile:
     found: dict[str, Any] = {p.name: rates.get(p.name, rates["fp32"]) for p in formats}
     with device.tuned(replace(device.profile, int8=math.inf)):
         found["int8"] = _rate(device, FP64) if device.has_int8_fp64 else 0.0
-    for name, own in ("column", False), ("own_column", True):
-        found[name] = _column(device, rates["fp32"], own) if device.is_gpu else 0.0  # a CPU has no launches
+    # A CPU has no launches.
+    found["column"] = _column(device, rates["fp32"]) if device.is_gpu else 0.0
+    found["own_column"] = _own_column(device) if device.is_gpu else 0.0
     bandwidth = _bandwidth(device)
     return replace(device.profile, **found, bandwidth=bandwidth, latency=_latency(device, bandwidth))
 
@@ -87,17 +94,30 @@ def _bandwidth(device: Device) -> float:
     return 8 * n * n / seconds / 1e9
 
 
-def _column(device: Device, fp32: float, own: bool) -> float:
-    """Return the microseconds for each column of a pivoted leaf, beyond what its arithmetic takes."""
+def _column(device: Device, fp32: float) -> float:
+    """Return the microseconds for each column of cuSOLVER's pivoted leaf, beyond its arithmetic."""
     width = device.defaults.leaf
 
     def leaf(m: int) -> Contender:
         drawn = np.random.default_rng(0).standard_normal((max(m, width), width), np.float32)
         entries = device.to_device(drawn)
-        return lambda: partial(device.getrf, entries.copy(), pivot=True, own=own)
+        return lambda: partial(device.getrf, entries.copy())
 
     m, seconds = _saturated(device, leaf)
     return max(0.0, seconds / width - m * width / (fp32 * 1e12)) * 1e6
+
+
+def _own_column(device: Device) -> float:
+    """Return the microseconds for each column of a small matrix, whose time is all in its windows."""
+    entries = device.to_device(np.random.default_rng(0).standard_normal((_CHAIN, _CHAIN), np.float32))
+    method = LU(device, FP32, Blocking(_CHAIN, widest(entries.dtype), own_leaf=True))
+
+    def chain() -> Callable[[], object]:
+        return partial(
+            factor_in_windows, method, Matrix.single(entries.copy(), device), "PIVOTED", PhaseTimer()
+        )
+
+    return min(measure(chain, _REPEATS, device.wait).samples) / _CHAIN * 1e6
 
 
 def _latency(device: Device, bandwidth: float) -> float:

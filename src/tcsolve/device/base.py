@@ -6,7 +6,7 @@ defaults suit a device that works in the host's memory and has finished when a c
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -33,24 +33,8 @@ from tcsolve.precision import TINY, Precision, double
 
 Context = AbstractContextManager[Any]
 Piece = tuple[slice, slice, Array]  # rows, columns, and the entries there
-Chain = Callable[..., Sequence[Array]]
 OVERWRITE = 0  # the `sign` of a product that replaces its target, where ±1 add to it
 _MOST_STRIPS_AT_ONCE = 16  # more vectors repay a larger temporary, up to this many
-
-
-class Replays:
-    """Runs chains of operations that come again and again. A GPU's kind records them, to save calls."""
-
-    def run(self, name: Hashable, chain: Chain, *vectors: Array) -> Sequence[Array]:
-        """Return chain(*vectors), for up to four blocks of vectors and as many results.
-
-        Chains of one name have to do the same to arrays of the same shapes. A chain leaves its arguments
-        unchanged and never waits, and what else it reads has to outlive this object.
-        """
-        return chain(*vectors)
-
-    def prepare(self, name: Hashable, chain: Chain, shape: tuple[int, int], dtype: DType) -> None:
-        """Get ready to run a chain on one block of such vectors, while the host has time to spare."""
 
 
 class Device(ABC):
@@ -140,9 +124,6 @@ class Device(ABC):
         bulk()
         return result
 
-    def replays(self) -> Replays:
-        return Replays()
-
     def mark(self) -> Any:
         """Return a point in this device's time."""
         return time.perf_counter()
@@ -177,10 +158,8 @@ class Device(ABC):
             flags = side, uplo(lower, t_by_rows), trans(t_by_rows != b_by_rows), diag(unit)
             self._blas("trsm", b.dtype, *flags, *shape, 1.0, t, ldt, b, ldb)
 
-    def invert(
-        self, t: Array, order: int, lower: bool, unit: bool = False, complement: bool = False
-    ) -> Array:
-        """Return the inverses X of the diagonal blocks of a triangular t, or I − X, one below the other.
+    def invert(self, t: Array, order: int, lower: bool, unit: bool = False) -> Array:
+        """Return the inverses of the diagonal blocks of a triangular t, one below the other.
 
         The blocks have this `order`. A shorter last one leaves the rest of its rows unset.
         """
@@ -190,8 +169,6 @@ class Device(ABC):
             inverse = stack[span, : len(identity)]
             inverse[...] = identity
             self.trsm(t[span, span], inverse, lower, unit)
-            if complement:
-                inverse[...] = identity - inverse
         return stack
 
     # ---- Leaves of factorizations, in place. With `own`, a GPU takes our kernels, for FP32 by rows.
@@ -212,14 +189,19 @@ class Device(ABC):
         self._transpose(a, copy)
 
     @abstractmethod
-    def getrf(self, a: Array, pivot: bool, own: bool = False) -> Array:
+    def getrf(self, a: Array, own: bool = False) -> Array:
         """LU of a tall panel. Return the row, counted from 0, that each step swapped in."""
 
-    def divide_rows(self, a: Array, upper: Array, conjugate: bool, own: bool = False) -> None:
-        """a ← a U⁻¹ for the `upper` triangle U, or for its conjugate."""
-        if a.size:
-            # aᵀ ← U⁻ᵀ aᵀ
-            self.trsm(upper.T.conj() if conjugate else upper.T, a.T, lower=True)
+    def divide_rows(
+        self, a: Array, upper: Array, unit: bool, conjugate: bool, bits: int, own: bool = False
+    ) -> None:
+        """a ← a U⁻¹ for the `upper` triangle U or, in Cholesky, for its conjugate.
+
+        With `bits`, each entry is rounded to so many as it is made, and the later ones make up for its error.
+        If the diagonal of U exceeds `precision.most_spread`, they are all rounded afterwards.
+        """
+        # aᵀ ← U⁻ᵀ aᵀ
+        self.trsm(upper.T.conj() if conjugate else upper.T, a.T, lower=True, unit=unit)
 
     @abstractmethod
     def potrf(self, a: Array) -> Array:

@@ -30,14 +30,13 @@ class PackedB(NamedTuple):
         each = len(self.data) // depth  # two rows for a packed complex entry
         return PackedB(self.data[terms.start * each : terms.stop * each], self.scalars)
 
-    def high(self) -> "PackedB":
-        """Return the operand in FP16 that this one in fp16x3 contains."""
-        return PackedB(self.data[: len(self.data) // 3], self.scalars)
 
+class Halves(NamedTuple):
+    """An FP16 copy of triangular factors, outside their diagonal leaves. It holds them times two scales."""
 
-def high_of_a(a: Array) -> Array:
-    """Return the A in FP16 that a packed A in fp16x3 contains."""
-    return a[:, a.shape[1] // 3 * 2 :]
+    words: Array
+    below: float
+    above: float
 
 
 def short_sums(depth: int, precision: Precision) -> list[slice]:

@@ -25,9 +25,7 @@ class Profile:
     latency: float  # microseconds of fixed cost per application of the factors
     # Only a GPU heeds the rest.
     own_leaf: bool = True  # below FP64, factor leaves with our kernels and not with cuSOLVER
-    own_column: float = 1.3  # microseconds per column of such a leaf
-    inverses: bool = True  # below FP64, multiply by inverted diagonal blocks in place of substitution
-    graphs: bool = True  # replay chains of kernels as CUDA graphs
+    own_column: float = 0.6  # microseconds per column of such leaves
     room: float = 0.1  # the share of the multiprocessors that an update leaves to the panel beside it
     int8: float = 0.0  # TFLOP/s of FP64 products that cuBLAS forms on INT8 Tensor Cores; 0 until measured
 
@@ -50,9 +48,9 @@ TABLE = {
     "a100":      Profile( 2048,  256, True,   220,  110,   18,    18, 1400,   4.0,   250),
     "h100":      Profile( 2048,  256, False,  500,  260,   48,    55, 2700,   3.0,   250),
     "l4":        Profile( 1024,  256, True,    60,   30,   14,  0.45,  250,   3.0,   250),
-    "l40":       Profile( 2048,  256, True,   150,   75,   45,   1.3,  720,   3.0,   250),
-    "a100-mig":  Profile( 1024,  256, False,   29,   14,  2.3,   2.3,  175,   6.0,   250, own_column=3.0),
-    "h100-mig":  Profile( 1024,  256, False,   60,   31,  5.8,   6.7,  340,   5.0,   250, own_column=3.0),
+    "l40":       Profile( 2048,  256, True,   250,   75,   45,   1.3,  720,   3.0,   250),
+    "a100-mig":  Profile( 1024,  256, False,   29,   14,  2.3,   2.3,  175,   6.0,   250, own_column=1.2),
+    "h100-mig":  Profile( 1024,  256, False,   60,   31,  5.8,   6.7,  340,   5.0,   250, own_column=1.2),
 }
 # fmt: on
 # Hopper's products hold every multiprocessor, so look-ahead is off there until tuning has seen it win.

@@ -27,61 +27,85 @@ class Analysis(NamedTuple):
     diagonal: Array = np.empty(0)  # its real part
 
 
-def analyse(a: Matrix, row_maxima: Array, structure: Structure | None) -> Analysis:
-    """Look at the diagonal and the first row and column, and read the rest only if they leave it open."""
-    is_finite = bool(np.isfinite(row_maxima).all())
-    if structure is None or structure.cheap or not is_finite:
-        return Analysis(is_finite, row_maxima=row_maxima)
+class Edges(NamedTuple):
+    """What the diagonal and the first row and column of a dense square matrix show."""
+
+    diagonal: Array
+    first_row: Array
+    may_be_positive: bool
+
+
+class Findings(NamedTuple):
+    """What the first pass over A has found. It leaves out what would have cost it more than reading."""
+
+    row_maxima: Array
+    row_sums: Array | None = None  # of the moduli
+    images: Array | None = None  # A times `draw_test_vectors`, on the device
+
+
+def read_edges(a: Matrix, structure: Structure | None) -> Edges | None:
+    if structure is None or structure.cheap:
+        return None
     n = a.shape[0]
     steps, zeros = np.arange(n), np.zeros(n, int)
     edges = a.entries(np.concatenate([steps, zeros, steps]), np.concatenate([steps, steps, zeros]))
     diagonal, row, column = edges.astype(double(a.dtype)).reshape(3, n)
-
-    is_mirrored = a.part.mirror == "hermitian" or (a.part.mirror is not None and a.dtype.kind != "c")
-    if is_mirrored:
+    if _is_mirrored(a):
         diagonal = diagonal.real
-    may_be_positive = structure.kind != "general" and bool(((diagonal.real > 0) & (diagonal.imag == 0)).all())
-    if may_be_positive and not is_mirrored:
-        edges_agree = a.part.mirror is None and np.array_equal(row, column.conj())
-        may_be_positive = edges_agree and _compare_with_adjoint(a, diagonal.real)
+    is_hermitian = _is_mirrored(a) or (a.part.mirror is None and np.array_equal(row, column.conj()))
+    is_positive = bool(((diagonal.real > 0) & (diagonal.imag == 0)).all())
+    return Edges(diagonal, row, structure.kind != "general" and is_hermitian and is_positive)
 
-    # Σⱼ |aᵢⱼ| ≤ 2 |aᵢᵢ|, which only a GPU gains by
+
+def _is_mirrored(a: Matrix) -> bool:
+    """Whether one stored triangle stands for a Hermitian matrix."""
+    return a.part.mirror == "hermitian" or (a.part.mirror is not None and a.dtype.kind != "c")
+
+
+def analyse(a: Matrix, edges: Edges | None, found: Findings, is_declared_positive: bool) -> Analysis:
+    """Read A again only for a fact that its edges and the first pass leave open."""
+    is_finite = bool(np.isfinite(found.row_maxima).all())
+    if edges is None or not is_finite:
+        return Analysis(is_finite, row_maxima=found.row_maxima)
+    n, diagonal = a.shape[0], edges.diagonal
+    may_be_positive = edges.may_be_positive and (
+        _is_mirrored(a) or _compare_with_adjoint(a, diagonal.real, found.images)
+    )
+
+    # Σⱼ |aᵢⱼ| ≤ 2 |aᵢᵢ|, which only LU on a GPU gains by
     most = abs(diagonal) * (1 + n * U)
-    is_dominant = a.device.is_gpu and bool((most >= row_maxima).all())
+    is_dominant = a.device.is_gpu and not is_declared_positive and bool((most >= found.row_maxima).all())
     if is_dominant and a.part == WHOLE:
-        is_dominant = bool((abs(row) / 2).sum() <= most[0])
+        is_dominant = bool((abs(edges.first_row) / 2).sum() <= most[0])
     if is_dominant:
-        sums = a.multiply(a.device.xp.ones((1, n), double(a.dtype)), magnitude=True)[1]
-        is_dominant = bool((a.device.to_host(sums)[0] / 2 <= most).all())
-    return a.comm.bcast(Analysis(True, may_be_positive, is_dominant, row_maxima, diagonal.real))
+        sums = found.row_sums
+        if sums is None:
+            sums = a.device.to_host(a.multiply(a.device.xp.ones((1, n), double(a.dtype)), True)[1])[0]
+        is_dominant = bool((sums / 2 <= most).all())
+    return a.comm.bcast(Analysis(True, may_be_positive, is_dominant, found.row_maxima, diagonal.real))
 
 
 def prove_hermitian(a: Matrix) -> bool:
     """Return whether A is known to equal Aᴴ to the last bit. On a grid, that is not found out."""
     if a.part != WHOLE or a.comm.size > 1:
-        return a.part.mirror == "hermitian" or (a.part.mirror is not None and a.dtype.kind != "c")
+        return _is_mirrored(a)
     with device_of(a.local).active():
         tiles = [(i, j) for i in spans(0, len(a.local), _STRIP) for j in spans(0, i.stop, _STRIP)]
         return all(bool((a.local[i, j] == a.local[j, i].conj().T).all()) for i, j in tiles)
 
 
-def _compare_with_adjoint(a: Matrix, diagonal: Array) -> bool:
-    """Return whether Â w = Âᴴ w but for rounding, for a random w with ‖w‖₁ ≤ 1.
+def draw_test_vectors(diagonal: Array) -> Array:
+    """Return D⁻¹ v and D⁻¹ w for two random vectors, where D² is the positive `diagonal`."""
+    return np.random.default_rng(len(diagonal)).uniform(-1, 1, (2, len(diagonal))) / np.sqrt(diagonal)
+
+
+def _compare_with_adjoint(a: Matrix, diagonal: Array, images: Array | None) -> bool:
+    """Return whether wᵀ Â v = wᵀ Âᴴ v but for rounding, which takes one pass along the rows of A.
 
     Â = D⁻¹ A D⁻¹ has a unit diagonal, and no larger entry if it is positive definite.
     """
-    n, d = a.shape[0], np.sqrt(diagonal)
-    w = np.random.default_rng(n).uniform(-1 / n, 1 / n, (1, n))
-    v = a.device.to_device((w / d).astype(double(a.dtype)))
-    if a.comm.size > 1:
-        difference = a.multiply(v)[0] - a.H.multiply(v)[0]
-    else:
-        # A strip of rows need only match its strip of columns as far as the diagonal: half of the reading.
-        difference = a.device.xp.empty_like(v)
-        for strip in spans(0, n, _STRIP):
-            known = slice(0, strip.stop)
-            rows, columns = (
-                Matrix.single(a.local[cut], a.device) for cut in ((strip, known), (known, strip))
-            )
-            difference[:, strip] = rows.multiply(v[:, known])[0] - columns.H.multiply(v[:, known])[0]
-    return bool((abs(a.device.to_host(difference)) <= 16 * U * d).all())
+    vectors = a.device.to_device(draw_test_vectors(diagonal).astype(double(a.dtype)))
+    images = a.multiply(vectors)[0] if images is None else images
+    # wᵀ Âᴴ v is the conjugate of vᵀ Â w.
+    first, second = a.device.to_host((vectors[::-1] * images).sum(axis=1))
+    return bool(abs(first - second.conjugate()) <= 4 * len(diagonal) ** 1.5 * U)

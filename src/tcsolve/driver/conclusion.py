@@ -152,7 +152,7 @@ def _assess(
     is_trusted = problem.wants_estimates and not has_failed and diagnostics.run_probe() is Status.CONVERGED
     if not is_trusted and result.errors is not None:
         return Accuracy.unestimated(result.errors)
-    state = residual(system, b, result.x, abs(b))
+    state = residual(system, b, result.x)
     backward = system.to_host(state.errors()) if result.errors is None else result.errors
     if not is_trusted:
         return Accuracy.unestimated(backward)

@@ -10,8 +10,11 @@ from tcsolve.precision import FP16, FP16X3, FP32, FP64, Precision
 HOST_LINK = 20.0  # GB/s from pinned host memory to a card
 EXCHANGE = 1e-4  # seconds for a vote and a small collective
 _OF_MAXITER = 0.7  # a format is tried only if it is expected to need at most this share of maxiter
-# FP16 factors need about so many applications, and so many more for each unit of the weight of L's columns.
-_LEAST_APPLICATIONS, _PER_WEIGHT = 5, 1.5
+# FP16 factors need at most about 5 + 1.5 w^0.4 applications, for columns of L of weight w (narrowing.py).
+_LEAST_APPLICATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
+_GAUSSIAN_WEIGHT = 0.07  # times the order
+_SET_UP = 3  # the calls before and after our kernels take as long as those of so many applications
+_OWN_LEAF = 128  # the most columns that our kernels take at once
 
 
 class Cost(NamedTuple):
@@ -37,15 +40,18 @@ class Cost(NamedTuple):
         m, n = self.shape
         rate = profile.fp16 / precision.parts if precision.parts else getattr(profile, precision.name)
         products = self._seconds(self.method.flops(m, n), rate)
-        column = profile.own_column if profile.own_leaf and precision is not FP64 else profile.column
-        panels = n * column * 1e-6 * self.method.panel_cost
+        is_own = profile.own_leaf and precision is not FP64 and self.method.has_one_call
+        panels = n * 1e-6 * (profile.own_column if is_own else profile.column * self.method.panel_cost)
+        panels += is_own * _SET_UP * profile.latency * 1e-6
         if precision is FP64 and profile.int8_pays:  # the leaves, and their block rows, stay with FP64 units
             natively = min(1.0, 1.5 * m * n * profile.leaf / self.method.flops(m, n))
             products *= natively + (1 - natively) * profile.fp64 / profile.int8
         if not precision.tensor_core:
             return products + panels
-        leaves = self._seconds(m * n * profile.leaf, profile.fp32 / 4)  # narrow calls reach a quarter
-        passes = self.reads(60 + 10 * precision.parts)  # to scale, swap and transpose; and to pack each part
+        leaf = min(profile.leaf, _OWN_LEAF) if is_own else profile.leaf
+        leaves = self._seconds(m * n * leaf, profile.fp32 / 4)  # narrow calls reach a quarter
+        # These scale, swap and transpose, and pack each part. Our kernels pack as they divide.
+        passes = self.reads(30 + 10 * precision.parts if is_own else 60 + 10 * precision.parts)
         return products + panels + leaves + passes
 
     def application(self) -> float:
@@ -62,8 +68,12 @@ class Cost(NamedTuple):
         if self.is_dominant:
             return _LEAST_APPLICATIONS
         n = self.shape[1]
-        if precision.roundoff >= FP16.roundoff:
+        if (
+            precision.roundoff >= FP16.roundoff and not self.method.has_one_call
+        ):  # QR rounds only its operands
             return float(30 * (n / 4096) ** 0.55)
+        if precision.roundoff >= FP16.roundoff:
+            return float(_LEAST_APPLICATIONS + _PER_WEIGHT * (_GAUSSIAN_WEIGHT * n) ** _POWER)
         return 6 + n / 8192
 
     def expected_applications(self, precision: Precision, native: Precision) -> float:
@@ -78,7 +88,8 @@ class Cost(NamedTuple):
     def most_weight(self, maxiter: int) -> float:
         """The weight of L's columns (factors/narrowing.py) up to which FP16 is cheaper than fp16x3."""
         affordable = (self.total(FP16X3) - self.factorization(FP16)) / (self.solves * self.application())
-        return (min(affordable, _OF_MAXITER * maxiter) - _LEAST_APPLICATIONS) / _PER_WEIGHT
+        further = min(affordable, _OF_MAXITER * maxiter) - _LEAST_APPLICATIONS
+        return float((max(0, further) / _PER_WEIGHT) ** (1 / _POWER))
 
     def ladders(self, tensor_cores: bool, native: Precision, maxiter: int = 100) -> list[list[Precision]]:
         """The ladders whose first format is likely to converge, the cheapest first."""

@@ -35,9 +35,7 @@ def find_determinant(
     a = factorization.system.a
     with a.matrix.device.active():
         # det A = det Â / (det R · det C)
-        scales = sum(
-            int(a.matrix.device.to_host(side.exponents).sum(dtype=int)) for side in (a.rows, a.columns)
-        )
+        scales = sum(int(side.on_host.sum(dtype=int)) for side in (a.rows, a.columns))
         determinant = a.matrix.comm.bcast(factorization.factors.determinant().shifted(-scales))
         rcond = factorization.diagnostics.estimate_rcond(False, enough=2 * U) if factorization.is_fp64 else 1
     return determinant, errors.ill_conditioned(rcond, "the determinant") if rcond < 2 * U else None

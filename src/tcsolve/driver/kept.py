@@ -72,9 +72,9 @@ class KeptLadder(Ladder):
             log.debug("refinement has cost as much as new factors do")
             self.start_from(self.strategy)
 
-    def _factor(self, observer: Observer, columns: int = 0) -> Factorization:
+    def _factor(self, observer: Observer) -> Factorization:
         self.account.earlier_matrices = 0
-        return super()._factor(observer, columns)
+        return super()._factor(observer)
 
     # ---- From one matrix to the next
 

@@ -46,7 +46,7 @@ class Ladder:
         attempts, self._early_attempts = self._early_attempts, []
         while True:
             # Factor: P Â ≈ L U for the scaled Â = R A C, with the products in the strategy's precision.
-            factorization = self.factorization or self._factor(observer, len(b))
+            factorization = self.factorization or self._factor(observer)
 
             # Refine and verify.
             budget = self.planner.choose_iteration_budget(self.strategy, problem)
@@ -104,14 +104,12 @@ class Ladder:
             self._climb_to(following)
             del factorization
 
-    def _factor(self, observer: Observer, columns: int = 0) -> Factorization:
+    def _factor(self, observer: Observer) -> Factorization:
         began = self._began or time.perf_counter()
         self._began = None
         self.planner.placement.spare = 0
-        self.strategy = self.planner.make_room(self.strategy)
-        factorization = factor(self.planner, self.strategy, observer, began, columns)
-        if factorization.method.precision.name != self.strategy.precision.name:
-            self.strategy = self.strategy.narrowed()
+        self.strategy = self.planner.make_room(self.planner.narrow(self.strategy))
+        factorization = factor(self.planner, self.strategy, observer, began)
         if factorization.defect is None:
             self.factorization = factorization
         return factorization

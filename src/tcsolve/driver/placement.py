@@ -12,10 +12,12 @@ from tcsolve.device import CPU, Device, device_of, gpu, gpu_count, named, to_hos
 from tcsolve.device.cuda.upload import chunk_bytes
 from tcsolve.device.layout import is_row_major
 from tcsolve.device.profile import Profile
-from tcsolve.driver.analysis import Analysis
+from tcsolve.driver.analysis import Analysis, Findings
 from tcsolve.driver.blocking import choose_blocking
 from tcsolve.driver.cost import HOST_LINK, Cost
+from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import Strategy
+from tcsolve.driver.survey import Draft, Plan, survey
 from tcsolve.errors import DeviceUnavailableError, not_finite
 from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import Scaled
@@ -33,7 +35,7 @@ UNCHECKED = 2**27  # bytes of host memory that are taken without asking
 
 
 class Handover(NamedTuple):
-    """What is known when a matrix takes the place of another."""
+    """What is known when factors may come from elsewhere: from the matrix before, or from a file."""
 
     stored_maxima: Array | None = None  # of the local rows, if they have been scanned
     device: Device | None = None  # where the earlier factors are
@@ -106,6 +108,7 @@ class Placement:
         self.matrix = replace(source, local=local, device=device, comm=source.comm.on(device))
         self.profile = _agree_on_profile(device, source.comm)
         self.spare = 0  # bytes of factors that are released before the next are made
+        self._draft: Draft | None = None  # its room is free again too
         self._settings = settings
         self._borrowed = source.local if keep == "borrow" else None
         self._must_copy = keep == "copy" and local is source.local
@@ -132,12 +135,20 @@ class Placement:
             self._scaled[method.scale] = method.scale(self.matrix, analysis.row_maxima, analysis.diagonal)
         return self._scaled[method.scale]
 
+    def offer_draft(self, scaled: Scaled, method: Method) -> Scaled:
+        """Give `scaled` the work matrix of the first pass if `method` can use it, or else release it."""
+        draft, self._draft = self._draft, None
+        if draft and draft.serves(scaled, method):
+            scaled.drafts.append(Matrix.single(draft.work, self.device, method.blocking.block))
+        return scaled
+
     # ---- Memory. Looking for room may release what CuPy's pool holds unused.
 
     def _count_bytes(self, strategy: Strategy) -> dict[Mode, int]:
         """Return the free bytes that the device must have now, for each place that A can have."""
         method = self.choose_method(strategy)
-        workspace = method.workspace(self.matrix) - min(self.spare, method.work_bytes(self.matrix))
+        spare = self.spare + (self._draft.work.nbytes if self._draft else 0)
+        workspace = method.workspace(self.matrix) - min(spare, method.work_bytes(self.matrix))
         size = self.matrix.local.nbytes
         needs: dict[Mode, int] = {"resident": workspace}
         if self.is_streamed or self._must_copy:
@@ -172,17 +183,26 @@ class Placement:
             "the matrix over more devices with tcsolve.mpi"
         )
 
-    def load(self, strategy: Strategy, check_finite: bool, stored_maxima: Array | None = None) -> Array:
-        """Read A for the first time, uploading or copying it as needed. Return its row maxima."""
+    def load(
+        self, strategy: Strategy, problem: Problem, stored_maxima: Array | None, plan: Plan | None
+    ) -> Findings:
+        """Read A for the first time, uploading or copying it as needed. With a `plan`, round it as well."""
         a = self.matrix
         is_resident = self.require_room(strategy) == "resident"
         order: Literal["C", "F"] = "C" if is_row_major(a.local) else "F"
         uploads = self.is_streamed and is_resident
         copy = self.device.xp.empty(a.local.shape, a.dtype, order) if uploads else None
-        if uploads or stored_maxima is None:
-            stored_maxima = a.scan(into=copy)
-        if check_finite and not np.isfinite(stored_maxima).all():
+        if plan:
+            found, draft = survey(a, plan, into=copy)
+        else:
+            found, draft = (
+                Findings(a.scan(into=copy) if uploads or stored_maxima is None else stored_maxima),
+                None,
+            )
+        is_finite = np.isfinite(found.row_maxima).all()
+        if problem.check_finite and not is_finite:
             raise not_finite("a")
+        self._draft = draft if is_finite else None
         if copy is None and self._must_copy:
             copy = a.local.copy(order) if self.is_streamed or is_resident else to_host(a.local)
         if copy is not None:
@@ -190,7 +210,10 @@ class Placement:
         self._must_copy = False
         if self.is_streamed:
             log.debug("A does not fit beside its factors on %s, so it is streamed", self.device.name)
-        return a.merge_maxima(stored_maxima) if a.part == WHOLE else self.matrix.row_maxima()
+        if a.part == WHOLE:
+            return found._replace(row_maxima=a.merge_maxima(found.row_maxima))
+        # Cholesky is scaled by its diagonal, and needs to know only that the triangle is finite.
+        return found if is_finite and problem.kind == "positive" else Findings(self.matrix.row_maxima())
 
     def make_room(self, strategy: Strategy) -> None:
         """Move A back to the host if the factors need its place, and the work too if that is not enough."""

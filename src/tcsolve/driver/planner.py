@@ -5,14 +5,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from tcsolve.driver.analysis import analyse
+from tcsolve.driver.analysis import analyse, read_edges
 from tcsolve.driver.cost import Cost
 from tcsolve.driver.placement import Handover, Keep, Placement, choose_device, require_formats
 from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import UNREAD, Strategy, first_strategies, host_cost, unrefined_strategy
+from tcsolve.driver.survey import plan_survey
 from tcsolve.errors import not_positive_definite
 from tcsolve.factors.lu import LU
-from tcsolve.factors.narrowing import Narrowing
+from tcsolve.factors.narrowing import measure_weight
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP16, FP32, FP64, native
 
@@ -45,8 +46,15 @@ class Planner:
             self.first = self._choose_first()
             if problem.settings.device is None and any(a.comm.allgather(placement.is_streamed)):
                 self.first = self.make_room(self.first)  # the GPU was our idea, so the CPU may take over
-            row_maxima = placement.load(self.first, problem.check_finite, stored_maxima)
-            self.analysis = analyse(placement.matrix, row_maxima, problem.structure)
+            edges = read_edges(placement.matrix, problem.structure)
+            # After a handover there may be nothing to factor.
+            plan = (
+                plan_survey(placement.matrix, edges, placement.choose_method(self.first))
+                if handover is None
+                else None
+            )
+            found = placement.load(self.first, problem, stored_maxima, plan)
+            self.analysis = analyse(placement.matrix, edges, found, problem.kind == "positive")
             if self.analysis.is_finite and problem.structure and not problem.structure.cheap:
                 if problem.kind == "positive" and not self.analysis.may_be_positive:
                     raise not_positive_definite(name_pivot(a, int(np.argmin(self.analysis.diagonal > 0))))
@@ -90,15 +98,22 @@ class Planner:
         fits = room == "resident" or (room == "streamed" and placement.is_streamed)
         return all(placement.matrix.comm.allgather(fits))
 
-    def offer_narrowing(self, strategy: Strategy) -> Narrowing | None:
-        """Return the terms on which the factorization may go on in FP16, if that could be cheaper."""
+    def narrow(self, strategy: Strategy) -> Strategy:
+        """Put FP16 before fp16x3 if the first columns of L show that it is likely to be cheaper."""
+        placement = self.placement
         cost = self.agree_on_cost(self.problem.columns) if strategy.narrowing == "open" else None
-        if cost is None:
-            return None
+        if cost is None or self.problem.is_least_squares:
+            return strategy
         most_weight = cost._replace(method=cast(Any, strategy.method)).most_weight(
             self.problem.settings.maxiter
         )
-        return Narrowing(most_weight) if most_weight > 0 else None
+        method = placement.choose_method(strategy)
+        with placement.device.active():
+            is_light = (
+                most_weight > 0
+                and measure_weight(placement.scale(method, self.analysis), method) <= most_weight
+            )
+        return strategy.narrowed() if is_light else strategy
 
     def choose_iteration_budget(self, strategy: Strategy, problem: Problem) -> float | None:
         """Return how many more applications are worth waiting for before climbing."""

@@ -23,7 +23,7 @@ from tcsolve.factors.rescaled import Anchored, Rescaled
 from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.structured import Triangular
 from tcsolve.inputs.rhs import Trans
-from tcsolve.precision import FP16, FP64, Precision, double, native
+from tcsolve.precision import FP64, Precision, double, native
 from tcsolve.progress import Observer
 from tcsolve.refinement import backward_error, loop
 from tcsolve.refinement.backward_error import residual
@@ -35,7 +35,6 @@ from tcsolve.report import Status
 
 log = logging.getLogger("tcsolve")
 _FP64_RESTART = 5  # with FP64 factors a long cycle means a singular matrix, where GMRES's estimate is idle
-_HOST_RUNS_AHEAD = 8192  # beyond this order a GPU is still factoring long after the last call
 _CORRECTION_ACCURACY = 1e-6  # of each step with extended residuals
 
 
@@ -70,18 +69,14 @@ class Factorization(NamedTuple):
         return self.system if wants_adjoint == self.is_wide else self.system.adjoint()
 
 
-def factor(
-    planner: Planner, strategy: Strategy, observer: Observer, began: float, columns: int = 0
-) -> Factorization:
-    """The time since `began` counts as scaling. A solve for so many `columns` is about to follow."""
+def factor(planner: Planner, strategy: Strategy, observer: Observer, began: float) -> Factorization:
+    """The time since `began` counts as scaling."""
     placement, problem = planner.placement, planner.problem
     a = placement.matrix
     placement.require_room(strategy)
     # An LU of Âᴴ leaves ω half as large again, which would often cost the short route a correction.
     is_upright = _has_short_route(problem, a.device, strategy.precision)
-    method = replace(
-        placement.choose_method(strategy), narrowing=planner.offer_narrowing(strategy), is_upright=is_upright
-    )
+    method = replace(placement.choose_method(strategy), is_upright=is_upright)
     log.debug("factoring on %s: %s %s, %s", a.device.name, *method.names[:2], method.blocking)
     with a.device.active():
         # Â = R A C
@@ -92,13 +87,8 @@ def factor(
         if isinstance(method, BlockedMethod):
             observer.begin(f"{method.precision.name} {method.name}", scaled.matrix.shape[1])
         timer = PhaseTimer(a.device, observer)
-        factors = method.factor(scaled, timer)
-        if method.narrowing and method.narrowing.is_taken:
-            method = replace(method, precision=FP16)
+        factors = method.factor(placement.offer_draft(scaled, method), timer)
         system = System(scaled, factors)
-        if columns and system.size > _HOST_RUNS_AHEAD and not problem.is_least_squares:
-            for count in columns, columns + 1:  # without the probe, and with it
-                (system if problem.trans == "N" else system.adjoint()).prepare(count)
         defect = a.comm.bcast(factors.find_defect())
         seconds = {"scale": has_scaled - began, "factor": time.perf_counter() - has_scaled}
         factorization = _equip(planner, strategy, method, factors, system, defect)
@@ -273,10 +263,10 @@ def _solve_unrefined(
     x = system.precondition(b)
     weights = system.random(Seed.COMBINATION, len(b)) / (abs(x).max(axis=1) + SMALL)
     x_sum, b_sum = ((v * weights.T).sum(axis=0, keepdims=True) for v in (x, b))
-    error = system.to_host(residual(system, b_sum, x_sum, abs(b_sum)).errors()).item()
+    error = system.to_host(residual(system, b_sum, x_sum).errors()).item()
     if not error <= limit:
         return None
     if not problem.wants_report:
         return RefinementResult(Status.CONVERGED, x, history=(error,))
-    errors = system.to_host(residual(system, b, x, abs(b)).errors())  # a report shows each column's
+    errors = system.to_host(residual(system, b, x).errors())  # a report shows each column's
     return RefinementResult(Status.CONVERGED, x, errors, (error,)) if errors.max() <= limit else None

@@ -31,7 +31,7 @@ _ONLY_METHOD: dict[str | None, type[Method]] = {
 class Strategy(NamedTuple):
     """What is left to try, the current choice first. Every method but the last rests on a guess.
 
-    While `narrowing` is open, the first panel may put FP16 before fp16x3.
+    While `narrowing` is open, the weight of the first columns may put FP16 before fp16x3.
     """
 
     precisions: tuple[Precision, ...]

@@ -9,7 +9,7 @@ algorithms of Toledo (1997) and of Elmroth and Gustavson (2000).
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Generic
 
@@ -18,11 +18,11 @@ from tcsolve.device import PackedB
 from tcsolve.device.layout import ceil_div, round_up, spans
 from tcsolve.factors.errand import Errand, Steps
 from tcsolve.factors.method import Method, PhaseTimer, tall, vector_bytes
-from tcsolve.factors.narrowing import Narrowing
 from tcsolve.factors.panel import Columns, P, arrays_of
+from tcsolve.factors.windowed import operand_bytes
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.triangular import solve_block
-from tcsolve.precision import FP16, FP64
+from tcsolve.precision import FP64
 
 _HOST_UPDATE_WIDTH = 1024  # columns between looks at messages and at Ctrl-C
 LEAD = 3  # the first part of a block row is the whole over this
@@ -47,16 +47,21 @@ class BlockedMethod(Method, Generic[P]):
     def flops(m: int, n: int) -> float:
         """Count the operations on a real matrix."""
 
+    @property
+    def tries_windows(self) -> bool:
+        """Whether the next panel on a grid begins with a search for pivots that has to be checked."""
+        return False
+
     def factor_work(self, work: Matrix, timer: PhaseTimer) -> list[Array]:
         """Factor the whole work matrix in place, and return each panel's extra."""
-        return factor_blocked(self, work, timer, self.blocking.lookahead, self.narrowing)
+        return factor_blocked(self, work, timer, self.blocking.lookahead)
 
     # ---- 1. The panel
 
     def factor_panel(self, columns: Columns) -> Steps[P]:
         """Factor a panel, and send it along the process rows. Every rank of the grid calls this."""
         extra = None
-        if columns.a.rows.ranks > 1:
+        if columns.a.rows.ranks > 1 or (columns.a.comm.size > 1 and self.tries_windows):
             extra = yield from self.factor_across(columns)
         elif columns.is_mine:
             extra = self.factor_columns(columns.local)
@@ -85,7 +90,7 @@ class BlockedMethod(Method, Generic[P]):
         if not rows.size:
             return
         if width <= self.blocking.leaf:
-            device.divide_rows(rows, u, conjugate, self.blocking.own_leaf)
+            device.divide_rows(rows, u, False, conjugate, precision.bits, self.blocking.own_leaf)
             return
         first, second = slice(0, self.half(width)), slice(self.half(width), width)
         # L1 = A1 U11⁻¹
@@ -122,10 +127,6 @@ class BlockedMethod(Method, Generic[P]):
     def extra(self, panel: P) -> Array:
         """Return what the factors keep of a panel."""
 
-    def narrow(self, a: Matrix, span: slice, panel: P, most_weight: float) -> P | None:
-        """Return the first panel in FP16, if its columns weigh so little. Every rank calls this."""
-        return None
-
     # ---- 2. The block row, and 3. the update
 
     @abstractmethod
@@ -159,11 +160,14 @@ class BlockedMethod(Method, Generic[P]):
             operand_itemsize = itemsize if on_grid else 0
         operands = self.operand_length(a, block, 2 if a.dtype.kind == "c" else 1) * block * operand_itemsize
         to_factor = operands + self.scratch_length(a, block) * itemsize
+        if self.has_one_call and self.blocking.own_leaf and not on_grid:
+            to_factor = max(to_factor, int(operand_bytes(self, a) / _SLACK))
 
         to_solve = vector_bytes(a)
         if self.device.is_gpu and self.precision is not FP64:  # the inverses of the diagonal blocks
             to_solve += 2 * min(m, n) * (block if on_grid else solve_block(n)) * itemsize
-        return int(self.work_bytes(a) + _SLACK * max(to_factor, to_solve))
+        copies = 1.5 if self.blocking.keeps_halves else 1
+        return int(copies * self.work_bytes(a) + _SLACK * max(to_factor, to_solve))
 
     def operand_length(self, a: Matrix, block: int, copies: int) -> int:
         """Add up the long sides of the operands alive at once: A11, two panels, and a block row.
@@ -180,11 +184,7 @@ class BlockedMethod(Method, Generic[P]):
 
 
 def factor_blocked(
-    method: BlockedMethod[P],
-    a: Matrix,
-    timer: PhaseTimer,
-    lookahead: bool = False,
-    narrowing: Narrowing | None = None,
+    method: BlockedMethod[P], a: Matrix, timer: PhaseTimer, lookahead: bool = False
 ) -> list[Array]:
     """Factor `a` in place, and return each panel's extra.
 
@@ -197,14 +197,6 @@ def factor_blocked(
     is_split = lookahead and method.sends_block_row and a.rows.ranks > 1
     columns = Columns(a, blocks[0])
     panel = Errand(method.factor_panel(columns), a.comm, timer, "panel").finish()
-    if (
-        narrowing
-        and len(blocks) > 1
-        and (narrowed := method.narrow(a, blocks[0], panel, narrowing.most_weight))
-    ):
-        method, panel = replace(method, precision=FP16), narrowed
-        narrowing.is_taken = True
-        del narrowed
     step = _Step(method, columns, panel, timer, slice(columns.span.stop, columns.span.stop))
     del panel
     extras = []

@@ -5,20 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device import PackedB
+from tcsolve.device import PackedB, to_host
+from tcsolve.device.cuda.leaf import factor_window
 from tcsolve.device.layout import spans
-from tcsolve.device.operands import high_of_a
+from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant
 from tcsolve.factors.errand import Steps
 from tcsolve.factors.method import Defect, PhaseTimer, StoredFactors
-from tcsolve.factors.narrowing import measure_weight
 from tcsolve.factors.panel import Columns
 from tcsolve.factors.scaling import Scaled, equilibrate_symmetric
+from tcsolve.factors.windowed import CHOLESKY_STRIPS, factor_in_windows
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
-
-_STRIPS = 16  # across the matrix in an update: more would waste fewer flops, in more calls
 
 
 class CholeskyPanel(NamedTuple):
@@ -46,20 +45,27 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
         return int(super().operand_length(a, block, copies) + (2 * copies + on_the_way) * width)
 
     def factor(self, a: Scaled, timer: PhaseTimer) -> "CholeskyFactors":
-        # The vendor's routine takes either order, so for one call we pick the one that transposes nothing.
+        # The vendor's routine and the windowed algorithm take either order, so we transpose nothing for them.
+        is_windowed = self.blocking.own_leaf and a.matrix.comm.size == 1
         is_lower_stored = a.matrix.part.below is None
-        by_rows = not self.blocking.one_call or a.stored_by_rows == is_lower_stored
-        work = a.rounded(self.precision, self.blocking.block, by_rows, lower=True)
+        by_rows = not (self.blocking.one_call or is_windowed) or a.stored_by_rows == is_lower_stored
+        work = a.take_draft() or a.rounded(self.precision, self.blocking.block, by_rows, lower=True)
+        if is_windowed and (windowed := factor_in_windows(self, work, "CHOLESKY", timer)):
+            return CholeskyFactors(work, [], windowed.halves)
         return CholeskyFactors(work, self.factor_work(work, timer))
 
     def factor_leaf(self, columns: Array) -> Array:
-        width = columns.shape[1]
+        xp, width = self.device.xp, columns.shape[1]
         a11, a21 = columns[:width], columns[width:]
         # A11 = L11 L11ᴴ
-        info = self.device.potrf(a11)
+        if self.blocking.own_leaf:  # a failure leaves NaN on the diagonal
+            factor_window(a11, "CHOLESKY", slice(0, width))
+            failed = xp.zeros(width, bool)
+        else:
+            info = self.device.potrf(a11)
+            failed = xp.arange(1, width + 1, dtype=info.dtype) == info
         # L21 = A21 L11⁻ᴴ. An inverse would cost a factor κ(L11) in accuracy, and so break down sooner.
-        self.device.divide_rows(a21, a11.T, True, self.blocking.own_leaf)
-        failed: Array = self.device.xp.arange(1, width + 1, dtype=info.dtype) == info
+        self.divide_rows(a21, a11.T, conjugate=True)
         return failed.view(np.uint8)
 
     def factor_across(self, columns: Columns) -> Steps[Array]:
@@ -93,14 +99,6 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
     def extra(self, panel: CholeskyPanel) -> Array:
         return panel.failures
 
-    def narrow(
-        self, a: Matrix, span: slice, panel: CholeskyPanel, most_weight: float
-    ) -> CholeskyPanel | None:
-        if not measure_weight(a, span.stop, unit=False) <= most_weight:
-            return None
-        l21, failures, adjoint = panel
-        return CholeskyPanel(high_of_a(l21), failures, adjoint and adjoint.high())
-
     def finish_block_row(self, columns: Columns, panel: CholeskyPanel, among: slice) -> Steps[PackedB]:
         yield from ()  # it came with the panel
         assert panel.l21_adjoint is not None
@@ -109,7 +107,7 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
     def update(self, a: Matrix, panel: CholeskyPanel, row: PackedB, columns: slice) -> None:
         # Strips that start at the diagonal leave out the upper triangle, and so half of the flops.
         leaf = self.blocking.leaf
-        width = leaf * max(1, a.shape[0] // (_STRIPS * leaf))
+        width = leaf * max(1, a.shape[0] // (CHOLESKY_STRIPS * leaf))
         for strip in spans(0, columns.stop - columns.start, width):
             local = slice(columns.start + strip.start, columns.start + strip.stop)
             height = a.rows.count - a.rows.before(a.columns.index(local.start))
@@ -139,18 +137,18 @@ def _rows_for_columns(a: Matrix, start: int, l21: Array) -> Steps[Array]:
 
 
 class CholeskyFactors(StoredFactors):
-    def __init__(self, work: Matrix, failures: list[Array]) -> None:
-        super().__init__(work)
-        self._failures = work.device.xp.concatenate(failures)
+    def __init__(self, work: Matrix, failures: list[Array], halves: Halves | None = None) -> None:
+        super().__init__(work, halves)
+        self._failures = work.device.xp.concatenate(failures) if failures else np.empty(0)
         self._l = self._prepare_triangle(lower=True)
 
     def solve(self, b: Array, adjoint: bool) -> Array:
         # x = L⁻ᴴ L⁻¹ b
-        return self._apply(lambda v: self._l.solve(self._l.solve(v), adjoint=True), b)
+        return self._substitute((self._l, False), (self._l, True), b)
 
     def find_defect(self) -> Defect | None:
-        failures = np.flatnonzero(self.work.device.to_host(self._failures))
-        # cuSOLVER reports no failure for NaN, so the diagonal is looked at as well.
+        failures = np.flatnonzero(to_host(self._failures))
+        # Our kernel reports no failure, and cuSOLVER none for NaN, so the diagonal is looked at as well.
         return Defect(int(failures[0])) if len(failures) else super().find_defect()
 
     def determinant(self) -> Determinant:

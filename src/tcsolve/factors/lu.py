@@ -1,6 +1,9 @@
-"""P Â = L U with partial pivoting or, in a GPU's own leaves and across ranks, tournament pivoting."""
+"""P Â = L U with partial pivoting.
 
-from collections.abc import Callable
+A GPU below FP64, and a grid, first try pivots from some of the rows, and fall back on a tournament of all.
+"""
+
+import logging
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,30 +11,28 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import PackedB
-from tcsolve.device.layout import ceil_div, round_up, spans
-from tcsolve.device.operands import high_of_a
+from tcsolve.device.cuda.leaf import factor_window
+from tcsolve.device.layout import spans
+from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant, sign_of_permutation
 from tcsolve.factors.errand import Steps
 from tcsolve.factors.method import PhaseTimer, StoredFactors
-from tcsolve.factors.narrowing import measure_weight
 from tcsolve.factors.panel import Columns
 from tcsolve.factors.pivoting import (
     LocalSearches,
     has_choice,
-    most_growth,
     play_tournament,
     search_locally,
     swap_beside,
 )
 from tcsolve.factors.scaling import Scaled
+from tcsolve.factors.windowed import factor_in_windows, most_growth
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
-from tcsolve.precision import FP16, FP16X3, FP32, FP64
+from tcsolve.precision import FP32, FP64
 
-# A wider inverse saves calls and passes, but doubles more of the flops, which cost most in fp16x3.
-_LEAVES_PER_INVERSE = {FP16: 4, FP16X3: 2, FP32: 1}
-_WIDEST_INVERSE = 1024  # that one kernel forms
+log = logging.getLogger("tcsolve")
 
 
 class LUPanel(NamedTuple):
@@ -43,6 +44,7 @@ class LUPanel(NamedTuple):
 @dataclass(frozen=True)
 class LU(BlockedMethod[LUPanel]):
     _local: LocalSearches = field(default_factory=LocalSearches, compare=False)
+    _in_windows: bool = False  # whether a leaf takes its pivots from a window, unchecked
 
     name = "lu"
     has_one_call = sends_block_row = True
@@ -53,9 +55,8 @@ class LU(BlockedMethod[LUPanel]):
         return True
 
     @property
-    def is_light(self) -> bool:
-        """Whether the multipliers are known to be small."""
-        return self.narrowing is not None and self.narrowing.is_taken
+    def tries_windows(self) -> bool:
+        return self.blocking.own_leaf and self.searches and self._local.are_open
 
     @staticmethod
     def flops(m: int, n: int) -> float:
@@ -67,21 +68,48 @@ class LU(BlockedMethod[LUPanel]):
         return super().workspace(a)
 
     def factor(self, a: Scaled, timer: PhaseTimer) -> "LUFactors":
-        # Row swaps want contiguous rows, and the vendor's routine wants columns. Factoring Âᴴ in place
-        # of Â saves a transposing copy; but without a search, it is the rows that have to be dominant.
-        by_rows = not self.blocking.one_call
-        may_flip = a.matrix.comm.size == 1 and self.searches and not self.is_upright
-        of_adjoint = may_flip and a.stored_by_rows != by_rows
-        work = (a.H if of_adjoint else a).rounded(self.precision, self.blocking.block, by_rows)
-        factors = LUFactors(work, _order_after(work, self.factor_work(work, timer)), of_adjoint)
-        if self._local.have_passed and not factors.measure_growth() <= most_growth(work.shape[0]):
-            del work, factors
-            return replace(self, _local=LocalSearches(are_open=False)).factor(a, timer)
-        return factors
+        # Row swaps want contiguous rows, and the vendor's routine wants columns.
+        # Factoring Âᴴ in place of Â saves a transposing copy.
+        by_rows, is_alone = not self.blocking.one_call, a.matrix.comm.size == 1
+        of_adjoint = is_alone and not self.is_upright and a.stored_by_rows != by_rows
+        work = a.take_draft() or (a.H if of_adjoint else a).rounded(
+            self.precision, self.blocking.block, by_rows
+        )
+        if is_alone and self.blocking.own_leaf and self._local.are_open:
+            if windowed := factor_in_windows(self, work, "PIVOTED" if self.searches else "UNPIVOTED", timer):
+                return LUFactors(work, windowed.order, of_adjoint, windowed.halves)
+        else:
+            factors = LUFactors(work, _order_after(work, self.factor_work(work, timer)), of_adjoint)
+            if not self._local.have_passed or factors.measure_growth() <= most_growth(work.shape[0]):
+                return factors
+            del factors
+        del work
+        log.debug("the factors grew too large, so the pivots come from a tournament")
+        timer.observer.begin(f"{self.precision.name} {self.name}", a.matrix.shape[1])
+        again = LU(
+            self.device, self.precision, self.blocking, self.is_upright, _local=LocalSearches(are_open=False)
+        )
+        return again.factor(a, timer)
 
     def factor_leaf(self, columns: Array) -> Array:
-        # P [A11; A21] = [L11; L21] U11
-        return self.device.getrf(columns, self.searches, self.blocking.own_leaf)
+        device, width = self.device, columns.shape[1]
+        if self._in_windows or not self.searches:
+            # P A11 = L11 U11, for the rows of a window
+            pivots = device.xp.empty(width if self.searches else 0, np.int32)
+            factor_window(columns, "PIVOTED" if self.searches else "UNPIVOTED", slice(0, width), pivots)
+            device.swap_rows(columns, pivots)
+        elif self.precision.bits:
+            # The search leaves multipliers that are not rounded, so it works on a copy.
+            copy = columns.copy()
+            pivots = device.getrf(copy, self.blocking.own_leaf)
+            device.swap_rows(columns, pivots)
+            columns[:width] = copy[:width]
+        else:
+            # P [A11; A21] = [L11; L21] U11
+            return device.getrf(columns, self.blocking.own_leaf)
+        # L21 = A21 U11⁻¹
+        self.divide_rows(columns[width:], columns[:width])
+        return pivots
 
     def join(self, columns: Array, first: Array, second: Array) -> Array:
         if not self.searches:
@@ -101,11 +129,16 @@ class LU(BlockedMethod[LUPanel]):
             self.divide_rows(columns.below, u11)
             return self.device.xp.empty(0, np.int32)
         # FP64 gives the last verdict, and so takes the better pivots.
-        if self.precision is not FP64 and self._local.are_open and has_choice(columns):
-            pivots = yield from search_locally(self, columns)
+        is_whole = columns.a.rows.ranks == 1
+        if self.precision is not FP64 and self._local.are_open and (is_whole or has_choice(columns)):
+            pivots = yield from search_locally(replace(self, _in_windows=self.blocking.own_leaf), columns)
             self._local.note(has_passed=pivots is not None)
             if pivots is not None:
                 return pivots
+        if is_whole:
+            return (
+                self.factor_columns(columns.local) if columns.is_mine else self.device.xp.empty(0, np.int32)
+            )
         return (yield from play_tournament(self, columns))
 
     def pack(self, columns: Columns, extra: Array) -> LUPanel:
@@ -120,10 +153,6 @@ class LU(BlockedMethod[LUPanel]):
 
     def extra(self, panel: LUPanel) -> Array:
         return panel.pivots
-
-    def narrow(self, a: Matrix, span: slice, panel: LUPanel, most_weight: float) -> LUPanel | None:
-        is_light = measure_weight(a, span.stop, unit=True) <= most_weight
-        return panel._replace(l21=high_of_a(panel.l21)) if is_light else None
 
     def finish_block_row(self, columns: Columns, panel: LUPanel, among: slice) -> Steps[PackedB]:
         a, span = columns
@@ -147,42 +176,20 @@ class LU(BlockedMethod[LUPanel]):
 
     def _substitute(self, t: Array, b: Array) -> None:
         """b ← T⁻¹ b for a unit lower triangle, with most of the flops in products of the low precision."""
-        device, leaf, whole = self.device, self.blocking.leaf, slice(0, len(t))
+        device, precision = self.device, self.precision
         if not b.size:
             return
-        if not self.blocking.inverses:
-            self._by_halves(t, b, whole, leaf, lambda i: device.trsm(t[i, i], b[i], True, unit=True))
+        if len(t) <= self.blocking.leaf:
+            # bᵀ ← bᵀ T⁻ᵀ
+            device.divide_rows(b.T, t.T, True, False, precision.bits, self.blocking.own_leaf)
             return
-        # A product with an inverse magnifies the rounding of its operands, unless T is near the identity.
-        fine = FP16X3 if self.precision in (FP16, FP16X3) else FP32
-        if self.precision is FP16 and self.is_light:
-            fine = FP16
-        width = min(len(t), leaf * _LEAVES_PER_INVERSE[fine], _WIDEST_INVERSE)
-        complements = device.invert(t, width, lower=True, unit=True, complement=True)
-
-        def multiply(rows: slice) -> None:
-            # bᵢ ← bᵢ − (I − Tᵢᵢ⁻¹) bᵢ
-            left = device.pack_a(complements[rows, : rows.stop - rows.start], fine)
-            device.update(b[rows], left, device.pack_b(b[rows] if fine.parts else b[rows].copy(), fine), fine)
-
-        self._by_halves(t, b, whole, width, multiply)
-
-    def _by_halves(
-        self, t: Array, b: Array, rows: slice, width: int, divide: Callable[[slice], None]
-    ) -> None:
-        """Substitute in these `rows`, down to diagonal blocks of this `width`, which `divide` solves with."""
-        device, precision, order = self.device, self.precision, rows.stop - rows.start
-        if order <= width:
-            divide(rows)
-            return
-        middle = rows.start + round_up(ceil_div(order, 2), width)
-        first, second = slice(rows.start, middle), slice(middle, rows.stop)
+        first, second = slice(0, self.half(len(t))), slice(self.half(len(t)), len(t))
         # b1 ← T11⁻¹ b1
-        self._by_halves(t, b, first, width, divide)
+        self._substitute(t[first, first], b[first])
         # b2 ← T22⁻¹ (b2 − T21 b1)
-        t21, b1 = t[second, first], b[first]
-        device.update(b[second], device.pack_a(t21, precision), device.pack_b(b1, precision), precision)
-        self._by_halves(t, b, second, width, divide)
+        t21, b1 = device.pack_a(t[second, first], precision), device.pack_b(b[first], precision)
+        device.update(b[second], t21, b1, precision)
+        self._substitute(t[second, second], b[second])
 
 
 class UnpivotedLU(LU):
@@ -191,13 +198,8 @@ class UnpivotedLU(LU):
     panel_cost = 0.3
 
     @property
-    def is_light(self) -> bool:
-        return True
-
-    @property
     def searches(self) -> bool:
-        # LAPACK has no LU without pivoting, and one call of cuSOLVER has little to gain.
-        return self.blocking.one_call or not self.device.is_gpu
+        return not self.blocking.own_leaf  # only our kernels do without a search
 
 
 def _order_after(work: Matrix, pivots: list[Array]) -> Array:
@@ -212,22 +214,18 @@ def _order_after(work: Matrix, pivots: list[Array]) -> Array:
 class LUFactors(StoredFactors):
     """P, L and U of Â or, with `of_adjoint`, of Âᴴ. Row i of L U is row order[i] of that matrix."""
 
-    def __init__(self, work: Matrix, order: Array, of_adjoint: bool) -> None:
-        super().__init__(work)
-        xp, n = work.device.xp, work.shape[0]
+    def __init__(self, work: Matrix, order: Array, of_adjoint: bool, halves: Halves | None = None) -> None:
+        super().__init__(work, halves)
         self.order, self.of_adjoint = order, of_adjoint
         self._l = self._prepare_triangle(lower=True, unit=True)
         self._u = self._prepare_triangle(lower=False)
-        self._inverse_order = xp.empty(n, np.int32)
-        self._inverse_order[order] = xp.arange(n, dtype=np.int32)
 
     def solve(self, b: Array, adjoint: bool) -> Array:
         if adjoint == self.of_adjoint:
             # x = U⁻¹ L⁻¹ P b
-            return self._apply(lambda v: self._u.solve(self._l.solve(v)), b.take(self.order, axis=1))
+            return self._substitute((self._l, False), (self._u, False), b, gather=self.order)
         # x = Pᵀ L⁻ᴴ U⁻ᴴ b
-        x = self._apply(lambda v: self._l.solve(self._u.solve(v, adjoint=True), adjoint=True), b)
-        return x.take(self._inverse_order, axis=1)
+        return self._substitute((self._u, True), (self._l, True), b, scatter=self.order)
 
     def measure_growth(self) -> float:
         return float(self.work.row_maxima().max())  # the entries of Â are below 1

@@ -11,9 +11,10 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, Device
+from tcsolve.device.cuda.substitution import substitute
 from tcsolve.device.layout import round_up
+from tcsolve.device.operands import Halves
 from tcsolve.factors.determinant import Determinant
-from tcsolve.factors.narrowing import Narrowing
 from tcsolve.factors.scaling import ROW_MULTIPLE, Scaled, equilibrate
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.triangular import Triangle
@@ -21,6 +22,7 @@ from tcsolve.precision import TINY, Precision, double, is_single
 from tcsolve.progress import UNOBSERVED, Observer
 
 Phase = Literal["panel", "update", "communication"]
+Step = tuple[Triangle, bool]  # a triangle to solve with, and whether with its adjoint
 _VECTORS = 200  # of length m + n: about what GMRES holds for a few columns
 
 
@@ -62,7 +64,6 @@ class Factors(ABC):
     """An approximate factorization of the scaled matrix Â."""
 
     nbytes: int
-    is_replayable = False  # whether `solve` can be part of a chain of `Replays`
 
     @abstractmethod
     def solve(self, b: Array, adjoint: bool) -> Array:
@@ -91,7 +92,7 @@ class Blocking(NamedTuple):
     lookahead: bool = False
     one_call: bool = False  # whether the whole matrix is one leaf
     own_leaf: bool = False  # whether our kernels factor a leaf, and not cuSOLVER
-    inverses: bool = False  # whether products with inverted diagonal blocks stand in for substitution
+    keeps_halves: bool = False  # whether the solves get an FP16 copy of the factors
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,6 @@ class Method(ABC):
     device: Device
     precision: Precision
     blocking: Blocking
-    narrowing: Narrowing | None = None
     is_upright: bool = False  # whether Â itself has to be factored, even if its adjoint would save a copy
     was_emulated: bool | None = None  # for factors from a file, which another device may have made
 
@@ -147,17 +147,32 @@ def tall(a: Matrix) -> Matrix:
 class StoredFactors(Factors):
     """Factors that have overwritten a work matrix."""
 
-    def __init__(self, work: Matrix) -> None:
-        self.work = work
-        self.nbytes = work.local.nbytes
+    def __init__(self, work: Matrix, halves: Halves | None = None) -> None:
+        self.work, self._halves = work, halves
+        self.nbytes = work.local.nbytes + (halves.words.nbytes if halves else 0)
         # On a GPU, substitution with a few vectors runs far below the memory's speed, and products do not.
         self._inverts = work.device.is_gpu and is_single(work.dtype)
-        self.is_replayable = self._inverts  # those products are our own kernels
 
     def _prepare_triangle(self, lower: bool, unit: bool = False) -> Triangle:
         triangle = Triangle(self.work, lower, unit, self._inverts)
         self.nbytes += triangle.nbytes
         return triangle
+
+    def _substitute(
+        self, first: Step, second: Step, b: Array, gather: Array | None = None, scatter: Array | None = None
+    ) -> Array:
+        """Return x with x[:, scatter] = T₂⁻¹ T₁⁻¹ b[:, gather]. Without a list of indices, nothing moves."""
+        work = self.work
+        if self._inverts and work.comm.size == 1 and len(b) <= work.device.trusted_vectors:
+            sweeps = [triangle.sweep(adjoint, self._halves) for triangle, adjoint in (first, second)]
+            return substitute(sweeps[0], sweeps[1], b, gather, scatter)
+        b = b if gather is None else b.take(gather, axis=1)
+        solved = self._apply(lambda v: second[0].solve(first[0].solve(v, first[1]), second[1]), b)
+        if scatter is None:
+            return solved
+        x = work.device.xp.empty_like(solved)
+        x[:, scatter] = solved
+        return x
 
     def _apply(self, operation: Callable[[Array], Array], b: Array) -> Array:
         """Run a linear `operation` on a copy of `b` in the type that the device prefers."""

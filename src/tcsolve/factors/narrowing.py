@@ -1,36 +1,39 @@
-"""Go on with one FP16 product in place of three, if the first panel shows that one is enough.
+"""The weight of the columns of L, which tells whether one FP16 product will do in place of three.
 
-The error of an update grows with the multipliers. Where the diagonal outweighs the rest of its column,
+The error of the factors grows with the multipliers. Where the diagonal outweighs the rest of its column,
 FP16 factors need a few iterations at any order. Where it does not, as in a Gaussian matrix, they need
-more and more. The panel does not show ill-conditioning, which an early climb has to catch.
+more and more. The first columns do not show ill-conditioning, which an early climb has to catch.
 """
 
-from dataclasses import dataclass
+from tcsolve.device.layout import ceil_div
+from tcsolve.factors.method import Method
+from tcsolve.factors.scaling import Scaled
+from tcsolve.matrix.strips import fetch_columns
 
-from tcsolve.matrix.dense import Matrix
-
-_SAMPLE = 64  # columns
-
-
-@dataclass
-class Narrowing:
-    """An offer to a factorization in fp16x3, and whether it was taken."""
-
-    most_weight: float  # up to which FP16 is expected to be cheaper
-    is_taken: bool = False
+_COLUMNS = 64
 
 
-def measure_weight(a: Matrix, width: int, unit: bool) -> float:
-    """Return the mean of Σᵢ |lᵢₖ / lₖₖ|² below the diagonal, over some of the first `width` columns.
+def measure_weight(a: Scaled, method: Method) -> float:
+    """Return the mean of Σᵢ |lᵢₖ|² over the later half of a trial leaf. Every rank gets the same.
 
-    Those hold L, but for its diagonal if that is `unit`. This waits, and every rank gets the same.
+    The earlier half may have to take a few large singular values out, and so be heavier than the rest.
     """
-    xp, step = a.device.xp, max(1, width // _SAMPLE)
-    k, i = xp.arange(0, width, step)[:, None], xp.arange(a.shape[0])
-    is_mine = a.columns.owns(0)
-    sample = a.local[:, :width:step].T if is_mine else xp.empty((len(k), 0), a.dtype)
-    squares = abs(a.assemble(a.rows, sample, counts=is_mine)) ** 2
-    weights = xp.where(i > k, squares, 0).sum(axis=1)
-    if not unit:
-        weights /= xp.where(i == k, squares, 0).sum(axis=1)
-    return a.comm.bcast(float(a.device.to_host(weights).mean()))
+    device, matrix = method.device, a.matrix
+    width = min(_COLUMNS, method.blocking.leaf, ceil_div(matrix.shape[1], 4))
+    if matrix.comm.size > 1:
+        columns = fetch_columns(matrix, slice(0, width))
+    else:
+        # A stored upper triangle has those columns as its first rows, and conjugates change no weight.
+        stored = matrix.H if matrix.part.below == 0 else matrix
+        columns = device.to_device(stored.local[:, :width])
+        if stored.part.mirror:
+            columns = device.xp.concatenate(
+                [stored.part.complete(device.xp, columns[:width]), columns[width:]]
+            )
+    trial = device.empty(columns.shape, method.precision.work_dtype(matrix.dtype))
+    device.convert(trial, columns, (a.rows.factors, a.columns.factors))
+    # P Â[:, :width] = L U
+    device.getrf(trial, method.blocking.own_leaf)
+    later = trial[width:, width // 2 :]
+    weight = device.to_host((abs(later) ** 2).sum()) / later.shape[1]
+    return matrix.comm.bcast(float(weight))

@@ -4,7 +4,7 @@ Pivots need only be good enough to keep the entries from growing. Either search 
 and returns the swaps as `Device.getrf` does, to the ranks of that process column.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tcsolve.device.cpu.host import net_moves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.errand import Steps
 from tcsolve.factors.panel import Columns
+from tcsolve.factors.windowed import MOST_WINDOWED_MULTIPLIER
 from tcsolve.matrix.comm import Exchange, Message
 
 _MOST_MULTIPLIER = 3.0  # about what a tournament leaves, and within the range of every format's operands
@@ -35,14 +36,6 @@ class LocalSearches:
         self.are_open = self.misses < _MOST_MISSES
 
 
-def most_growth(n: int) -> float:
-    """The largest entry of U with which local pivots stand. A random matrix stays well under it.
-
-    Multipliers above 1 can compound from panel to panel, as in a periodic band. Then we factor again.
-    """
-    return float(2 * n ** (2 / 3))
-
-
 def has_choice(columns: Columns) -> bool:
     """Whether the process of the diagonal block has enough rows to choose from."""
     a, span = columns
@@ -52,6 +45,7 @@ def has_choice(columns: Columns) -> bool:
 def search_locally(method: BlockedMethod[Any], columns: Columns) -> Steps[Array | None]:
     """Take the pivots from the diagonal block's own process, and check them (Duff, Hogg and Lopez, 2020).
 
+    A GPU takes them from windows of those rows.
     If a multiplier is too large, every rank gets None, and the columns are as they were.
     """
     device, local = method.device, columns.local
@@ -61,15 +55,21 @@ def search_locally(method: BlockedMethod[Any], columns: Columns) -> Steps[Array 
         pivots = device.to_device(columns.rows_at(0).astype(np.int32))[method.factor_columns(local)]
     yield columns.down(u11, pivots)
 
-    passes = True
+    # The rank that has searched all of its rows has only a zero pivot to fear.
+    passes, unsearched = (
+        True,
+        columns.below if method.blocking.own_leaf or not columns.has_diagonal else local[:0],
+    )
     if columns.has_diagonal:
         passes = bool(device.to_host(abs(u11.diagonal()).min()) >= np.finfo(u11.dtype).tiny)
-    elif local.size:
+    else:
         # L21 = A21 U11⁻¹
         method.divide_rows(local, u11)
-        most = device.xp.zeros(len(local))
-        device.row_maxima(local, None, most)
-        passes = bool(device.to_host(most.max()) <= _MOST_MULTIPLIER)
+    if passes and unsearched.size:
+        most = device.xp.zeros(len(unsearched))
+        device.row_maxima(unsearched, None, most)
+        limit = MOST_WINDOWED_MULTIPLIER if method.blocking.own_leaf else _MOST_MULTIPLIER
+        passes = bool(device.to_host(most.max()) <= limit)
     yield Exchange(objects=not passes)
     if columns.a.comm.has_objection:
         local[...] = before
@@ -83,11 +83,15 @@ def play_tournament(method: BlockedMethod[Any], columns: Columns) -> Steps[Array
     xp, (a, span) = device.xp, columns
     height = a.shape[0] - span.start
     entrants, names = local, device.to_device(columns.rows_at(place).astype(np.int32))
+    # One process's rows may have low rank, and rounding errors over its tiny pivots would overflow.
+    unrounded = (
+        replace(method, precision=replace(method.precision, bits=0)) if method.precision.bits else method
+    )
     gap = 1
     while gap < a.rows.ranks and gap * a.rows.block < height:
         plays = columns.is_mine and place % gap == 0
         if plays and len(entrants) > width:
-            winners = _play(method, entrants)[1]
+            winners = _play(unrounded, entrants)[1]
             entrants, names = entrants[winners], names[winners]
         count = min(width, height - (place + gap) * a.rows.block)  # that the process at place + gap offers
         if plays and place % (2 * gap):

@@ -54,7 +54,7 @@ class QR(BlockedMethod[QRPanel]):
         gram = xp.empty_like(t)
         device.gemm(gram, v.conj().T, v)
         # T⁻¹ = diag(tau)⁻¹ + the strict upper triangle of Vᴴ V, here multiplied by tau, which may be 0.
-        if self.blocking.inverses:
+        if self.blocking.own_leaf:
             return device.invert(tau[:, None] * gram, len(tau), lower=False, unit=True) * tau
         device.trsm(tau[:, None] * gram, t, lower=False, unit=True)
         return t

@@ -5,7 +5,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device import to_host
 from tcsolve.factors.determinant import Determinant
 from tcsolve.factors.method import Defect, Factors
 from tcsolve.factors.qr import QRFactors
@@ -23,11 +22,11 @@ class Anchored(NamedTuple):
     def of(factors: Factors, a: Scaled) -> "Anchored":
         if isinstance(factors, Rescaled):
             return factors.original
-        return Anchored(factors, to_host(a.rows.exponents), to_host(a.columns.exponents))
+        return Anchored(factors, a.rows.on_host, a.columns.on_host)
 
     def under(self, a: Scaled) -> Factors:
         """Return the factors as they apply under the scaling of `a`."""
-        rows, columns = to_host(a.rows.exponents) - self.rows, to_host(a.columns.exponents) - self.columns
+        rows, columns = a.rows.on_host - self.rows, a.columns.on_host - self.columns
         return Rescaled(self, a, rows, columns) if rows.any() or columns.any() else self.factors
 
 
@@ -36,7 +35,7 @@ class Rescaled(Factors):
 
     def __init__(self, original: Anchored, a: Scaled, rows: Array, columns: Array) -> None:
         self.original, self._m = original, original.factors
-        self.nbytes, self.is_replayable = self._m.nbytes, self._m.is_replayable
+        self.nbytes = self._m.nbytes
         self._device = device = a.matrix.device
         self._exponent = int(rows.sum(dtype=int) + columns.sum(dtype=int))
         # Only D times E matters. With D[0] = 1, D = I in least squares, whose rows are scaled alike.

@@ -1,6 +1,6 @@
 """Equilibration by powers of two, which changes no digit. The scaled matrix Â = R A C is never stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,8 +13,9 @@ from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import FP32, TINY, Precision
 
 ROW_MULTIPLE = 64  # of a work matrix's leading dimension, as Tensor Cores like it
-_SAMPLE = 128  # rows
+SAMPLE = 128  # rows
 _ALIKE = 3  # the largest ratio of the sizes of such rows
+_HEADROOM = 1.5  # by which a later row may exceed those of the sample
 _HARMLESS_EXPONENT = 32  # an overall scale up to this power of two cannot take a product out of range
 
 
@@ -25,10 +26,16 @@ class Scales:
     """
 
     def __init__(self, device: Device, exponents: Array, maxima: Array) -> None:
+        self.on_host = exponents.astype(np.int32)
         self.least, self.most = int(exponents.min()), int(exponents.max())
-        self.exponents = device.to_device(exponents.astype(np.int32))
+        self.exponents = device.to_device(self.on_host)
         self.factors = device.to_device(np.ldexp(1.0, exponents))
         self.maxima = device.to_device(maxima)
+
+    def apply(self, x: Array) -> Array:
+        """Scale the entries of each vector. The result may be `x` itself."""
+        scaled: Array = x * self.factors if self.least or self.most else x
+        return scaled
 
     @property
     def spread(self) -> int:
@@ -43,6 +50,11 @@ class Scaled:
     matrix: Matrix
     rows: Scales
     columns: Scales
+    drafts: list[Matrix] = field(default_factory=list)  # the work matrix, if the first pass over A made it
+
+    def take_draft(self) -> Matrix | None:
+        """It serves once, since it is factored in place."""
+        return self.drafts.pop() if self.drafts else None
 
     @cached_property
     def H(self) -> "Scaled":
@@ -50,13 +62,13 @@ class Scaled:
 
     def multiply(self, x: Array) -> Array:
         """Return Â x."""
-        y = self.matrix.multiply(x * self.columns.factors)[0]
+        y = self.matrix.multiply(self.columns.apply(x))[0]
         y *= self.rows.factors
         return y
 
     def multiply_with_magnitude(self, x: Array) -> tuple[Array, Array]:
         """Return Â x and |Â||x|, from one read of A."""
-        y, magnitude = self.matrix.multiply(x * self.columns.factors, magnitude=True)
+        y, magnitude = self.matrix.multiply(self.columns.apply(x), magnitude=True)
         y *= self.rows.factors
         return y, magnitude * self.rows.factors
 
@@ -92,7 +104,7 @@ def blank_work(a: Matrix, precision: Precision, block: int, by_rows: bool) -> Ma
     return replace(a, local=local, conjugated=False)
 
 
-def _exponents(maxima: Array) -> Array:
+def exponents_for(maxima: Array) -> Array:
     """Return the powers of two that bring `maxima` into [½, 1), as far as FP64 holds them."""
     exponents: Array = -np.frexp(maxima)[1]
     return exponents.clip(max=np.finfo(float).maxexp - 1)
@@ -106,19 +118,31 @@ def _balanced(a: Matrix, rows: Array, columns: Array, row_max: Array, column_max
     return Scaled(a, Scales(a.device, rows - shift, row_max), Scales(a.device, columns + shift, column_max))
 
 
-def equilibrate(a: Matrix, row_maxima: Array, diagonal: Array) -> Scaled:
-    """Scale the rows, and then the columns, so that the largest entry of each lies in [½, 1).
+def row_exponents(row_maxima: Array, has_headroom: bool) -> Array:
+    """Rows of about one size share a scale, since a chance factor of two would mislead the pivot search.
 
-    Rows of about one size share a scale, since a chance factor of two would mislead the pivot search.
+    With headroom, the first rows mostly settle that scale, so that it is known before the rest are read.
     """
-    rows = _exponents(row_maxima)
+    rows = exponents_for(row_maxima)
     if row_maxima.max() / _ALIKE <= row_maxima.min():
-        rows[:] = rows.min()
+        expected = _HEADROOM * row_maxima[:SAMPLE].max(keepdims=True)
+        rows[:] = min(rows.min(), exponents_for(expected)[0]) if has_headroom else rows.min()
+    return rows
+
+
+def is_sampled(a: Matrix) -> bool:
+    """Whether the first rows of A are a small part of it, and at hand."""
+    return a.comm.size == 1 and a.shape[0] >= 4 * SAMPLE
+
+
+def equilibrate(a: Matrix, row_maxima: Array, diagonal: Array) -> Scaled:
+    """Scale the rows, and then the columns, so that the largest entry of each lies in [½, 1), or near it."""
+    rows = row_exponents(row_maxima, a.device.is_gpu and is_sampled(a))
     row_scales = np.ldexp(1.0, rows)
     row_max = np.ldexp(row_maxima, rows)
-    if a.comm.size == 1 and a.part == WHOLE and len(rows) >= 4 * _SAMPLE:
+    if is_sampled(a) and a.part == WHOLE:
         # Where the first rows and the diagonal show that no column would gain more than 8, a pass is saved.
-        seen = Matrix.single(a.local[:_SAMPLE], a.device).H.row_maxima(row_scales[:_SAMPLE])
+        seen = Matrix.single(a.local[:SAMPLE], a.device).H.row_maxima(row_scales[:SAMPLE])
         if len(diagonal):
             seen = np.maximum(seen, abs(diagonal) * row_scales)
         if seen.min() >= 1 / 16:
@@ -126,17 +150,17 @@ def equilibrate(a: Matrix, row_maxima: Array, diagonal: Array) -> Scaled:
     column_maxima = a.H.row_maxima(row_scales)
     if column_maxima.min() < TINY and (given := a.H.row_maxima()).min() > 0:
         # Scaling the rows first has made a column underflow, so the columns go first.
-        columns = _exponents(given)
+        columns = exponents_for(given)
         row_maxima = a.row_maxima(np.ldexp(1.0, columns))
-        rows = _exponents(row_maxima)
+        rows = exponents_for(row_maxima)
         return _balanced(a, rows, columns, np.ldexp(row_maxima, rows), np.ldexp(given, columns))
-    columns = _exponents(column_maxima)
+    columns = exponents_for(column_maxima)
     return _balanced(a, rows, columns, row_max, np.ldexp(column_maxima, columns))
 
 
 def equilibrate_symmetric(a: Matrix, diagonal: Array) -> Scaled:
     """Scale rows and columns alike, so that a positive diagonal lies in [¼, 1)."""
-    exponents = _exponents(diagonal) // 2
+    exponents = exponents_for(diagonal) // 2
     scales = Scales(a.device, exponents, np.ldexp(diagonal, 2 * exponents))
     return Scaled(a, scales, scales)
 
@@ -144,6 +168,6 @@ def equilibrate_symmetric(a: Matrix, diagonal: Array) -> Scaled:
 def equilibrate_columns(a: Matrix) -> Scaled:
     """Scale the columns alone, since scaling rows would change a least-squares problem."""
     column_maxima = a.H.row_maxima()
-    columns = _exponents(column_maxima)
+    columns = exponents_for(column_maxima)
     row_max = a.row_maxima(np.ldexp(1.0, columns))
     return _balanced(a, np.zeros(a.shape[0], int), columns, row_max, np.ldexp(column_maxima, columns))

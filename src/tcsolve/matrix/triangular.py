@@ -6,7 +6,9 @@ from functools import partial
 from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.device.cpu.substitution import Substitution
+from tcsolve.device.cuda.substitution import Sweep
 from tcsolve.device.layout import is_row_major, spans
+from tcsolve.device.operands import Halves
 from tcsolve.matrix.dense import SMALL_ORDER, Matrix
 from tcsolve.matrix.ring import substitute_in_ring
 from tcsolve.precision import is_single
@@ -44,7 +46,7 @@ class Triangle:
         self._substitutions: dict[bool, Substitution] = {}
         self._diagonal: dict[int, Array] = {}
         if invert and matrix.comm.size == 1:  # all in one call
-            stack = matrix.device.invert(matrix.local[:n], min(block, n), lower, unit)
+            self._stack = stack = matrix.device.invert(matrix.local[:n], min(block, n), lower, unit)
             self._diagonal = {span.start: stack[span, : span.stop - span.start] for span in self._spans}
             return
         for span in self._spans:
@@ -55,6 +57,13 @@ class Triangle:
     @property
     def nbytes(self) -> int:
         return sum(t.nbytes for t in self._diagonal.values()) if self._inverted else 0
+
+    def sweep(self, adjoint: bool, halves: Halves | None) -> Sweep:
+        """Describe an inverted triangle on one GPU to the kernel that substitutes."""
+        t, scale = self._matrix.local, 1.0
+        if halves:
+            t, scale = halves.words, halves.below if self._lower else halves.above
+        return Sweep(t, scale, self._stack, self._lower, adjoint)
 
     def solve(self, b: Array, adjoint: bool = False) -> Array:
         """Return T⁻¹ b or T⁻ᴴ b. `b` is overwritten."""

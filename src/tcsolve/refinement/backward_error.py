@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tcsolve.arrays import Array, ArrayModule, DType
+from tcsolve.device.cuda import launch
 from tcsolve.device.layout import spans
 from tcsolve.precision import TINY, U32, Precision, U, is_single
 from tcsolve.refinement.systems import SMALL, Seed, System
@@ -21,6 +22,7 @@ HARMFUL_GROWTH = 1e6
 MOST_DRIFT = 1 / 8  # of the denominators of one iterate, if they are to serve for the next
 _NEGLIGIBLE = 1000 * U  # times n: see `denominators`
 _OF_THE_FLOOR = 0.75  # leaves room for the rounding of whoever checks the residual again
+_LONGEST_FUSED = 2**17  # entries of a residual. Beyond that, one block of a GPU is too slow for it.
 _MAGNITUDE_SLACK = 1.5  # our kernels' modulus may be short by √2 at the ends of the range
 
 
@@ -85,12 +87,44 @@ class Residual(NamedTuple):
         return errors
 
 
-def residual(system: System, b: Array, x: Array, b_size: Array) -> Residual:
-    """Compute the true residual in FP64. `b_size` is |b|."""
+def residual(system: System, b: Array, x: Array) -> Residual:
+    """Compute the true residual in FP64."""
     image, terms = confirmed_product(system, x)
+    b_size = abs(b)
     terms += b_size
     s = system.row_max * abs(x).max(axis=1, keepdims=True) + TINY
     return Residual(b - image, terms, denominators(system.xp, terms, s, b_size, system.size))
+
+
+def weigh(system: System, has_probe: bool, r: Array, d: Array) -> Array:
+    """Divide r by d, and return each column's error."""
+    if has_probe:  # its error is the plain 2-norm of its residual
+        d[-1] = 1
+    r /= d
+    ratios = abs(r)
+    errors: Array = ratios.max(axis=1)
+    if has_probe:
+        errors[-1:] = system.device.norms(ratios[-1:])[0]
+    return errors
+
+
+def weigh_residual(system: System, has_probe: bool, b: Array, x: Array) -> tuple[Residual, Array]:
+    """Return the true residual, whose r is divided by d, and each column's error."""
+    if not (system.device.is_gpu and system.size <= _LONGEST_FUSED):
+        state = residual(system, b, x)
+        return state, weigh(system, has_probe, state.r, state.d)
+    # One kernel does the same in place of twenty.
+    state, errors = Residual(*confirmed_product(system, x), system.xp.empty(b.shape)), system.xp.empty(len(b))
+    given = (
+        launch.view(b),
+        launch.view(x),
+        system.row_max,
+        len(b) - has_probe,
+        _NEGLIGIBLE * system.size,
+        TINY,
+    )
+    launch.per_column("weigh_residual", b, *map(launch.view, state), errors, *given)
+    return state, errors
 
 
 def terms_carry_over(system: System, terms: Array, step: Array) -> bool:

@@ -39,7 +39,7 @@ def gmres(
         if live.all():
             directions[j], w = operator(basis[j], live)
         else:
-            rows = device.to_device(np.flatnonzero(live))
+            rows = system.select(live)
             w = xp.zeros_like(r)
             directions[j] = 0
             directions[j][rows], w[rows] = operator(basis[j][rows], live)

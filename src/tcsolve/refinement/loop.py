@@ -3,8 +3,6 @@
 M⁻¹ is one application of the factors. Every comparison is written so that NaN fails it.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +14,11 @@ from tcsolve.refinement.backward_error import (
     MOST_DRIFT,
     PROBE_FLOOR,
     PROBE_TARGET,
+    Residual,
     floor_for,
-    residual,
     terms_carry_over,
+    weigh,
+    weigh_residual,
 )
 from tcsolve.refinement.gmres import gmres
 from tcsolve.refinement.systems import System
@@ -111,24 +111,6 @@ def refine(
     return worst._replace(x=x, errors=errors, probe=groups[0].probe)
 
 
-def _weigh(system: System, has_probe: bool, r: Array, d: Array) -> Array:
-    """Divide r by d, and return each column's error."""
-    if has_probe:  # its error is the plain 2-norm of its residual
-        d[-1] = 1
-    r /= d
-    ratios = abs(r)
-    errors: Array = ratios.max(axis=1)
-    if has_probe:
-        errors[-1:] = system.device.norms(ratios[-1:])[0]
-    return errors
-
-
-def _weigh_residual(system: System, has_probe: bool, b: Array, x: Array, b_size: Array) -> list[Array]:
-    """Return the true residual divided by d, then |Â||x| + |b|, d, and each column's error."""
-    r, terms, d = residual(system, b, x, b_size)
-    return [r, terms, d, _weigh(system, has_probe, r, d)]
-
-
 class _Loop:
     """Refines k columns in lockstep, and the probe after them."""
 
@@ -154,12 +136,11 @@ class _Loop:
         # x = M⁻¹ b
         best = x = self._precondition(b, active) if x0 is None else self._improve_guess(x0, active)
         unrefined = x[k:] if self.probe else None
-        b_size = abs(b)
         least = self.errors
         stalls = 0
         # r = (b − Â x) / d in FP64, and ω = max |r|
         previous = self.errors
-        r, terms, d = self._measure(active, b, x, b_size)
+        r, terms, d = self._measure(active, b, x)
         while True:
             errors = self.errors
 
@@ -171,7 +152,7 @@ class _Loop:
                 best = x
             elif improved.any():
                 best = best.copy()
-                best[self._rows(improved)] = x[self._rows(improved[active])]
+                best[self.system.select(improved)] = x[self.system.select(improved[active])]
             stalls = 0 if (errors <= least / 2)[active].any() else stalls + 1
             least = np.fmin(least, errors)
 
@@ -184,13 +165,14 @@ class _Loop:
             left = ~self.done[active]
             if not left.all():
                 active = active[left]
-                b, b_size, x, r, terms, d = (v[self._rows(left)] for v in (b, b_size, x, r, terms, d))
+                rows = self.system.select(left)
+                b, x, r, terms, d = (v[rows] for v in (b, x, r, terms, d))
 
             # x ← x + dx, where Â dx ≈ b − Â x
             dx = self._correction(active, r, d)
             x, previous = x + dx, errors
             if not self._confirm(active, b, x, dx, terms):
-                r, terms, d = self._measure(active, b, x, b_size)
+                r, terms, d = self._measure(active, b, x)
 
         probe = None
         if unrefined is not None:
@@ -207,9 +189,6 @@ class _Loop:
         x[:k] += xp.where(helps, x0, 0)
         return x
 
-    def _rows(self, mask: Array) -> Array:
-        return self.system.device.to_device(np.flatnonzero(mask))
-
     def _precondition(self, r: Array, columns: Array) -> Array:
         """Return M⁻¹ r, and count the application."""
         z = self.system.precondition(r)
@@ -225,13 +204,11 @@ class _Loop:
             self.history[-1] = float(errors[: self.k].max())
         self.observer.advance(note=f"ω = {self.history[-1]:.1e}" if self.history else "")
 
-    def _measure(self, active: Array, b: Array, x: Array, b_size: Array) -> Sequence[Array]:
-        """Update the errors from the true residual. Return it divided by d, then its terms, and d."""
-        has_probe = bool(self.is_probe[active[-1]])
-        weigh = partial(_weigh_residual, self.system, has_probe)
-        *vectors, errors = self.system.run(("residual", has_probe), weigh, b, x, b_size)
+    def _measure(self, active: Array, b: Array, x: Array) -> Residual:
+        """Update the errors from the true residual, and return that with its r divided by d."""
+        state, errors = weigh_residual(self.system, bool(self.is_probe[active[-1]]), b, x)
         self._update_errors(active, self.system.to_host(errors))
-        return vectors
+        return state
 
     def _confirm(self, active: Array, b: Array, x: Array, dx: Array, terms: Array) -> bool:
         """Update the errors if the `terms` of x − dx prove that every column has met its target.
@@ -241,7 +218,7 @@ class _Loop:
         system, is_column = self.system, ~self.is_probe[active]
         if system.device.is_gpu or not terms_carry_over(system, terms[is_column], dx[is_column]):
             return False
-        errors = system.to_host(_weigh(system, not is_column[-1], b - system.multiply(x), terms))
+        errors = system.to_host(weigh(system, not is_column[-1], b - system.multiply(x), terms))
         if is_met := bool((errors <= (1 - MOST_DRIFT) * self.targets[active]).all()):
             self._update_errors(active, errors)
         return is_met
@@ -290,7 +267,7 @@ class _Loop:
             # z = M⁻¹ D v and w = D⁻¹ Â z: preconditioned on the right, with each row weighted as in ω
             nonlocal stepped
             stepped = active[live]
-            weights = d if live.all() else d[self._rows(live)]
+            weights = d[system.select(live)]
             z = self._precondition(v * weights, stepped)
             return z, system.multiply(z) / weights
 

@@ -1,15 +1,12 @@
 """The scaled linear systems that refinement works on: square, and augmented for least squares."""
 
 import enum
-from collections.abc import Hashable, Sequence
 from copy import copy
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tcsolve.arrays import Array, ArrayModule
-from tcsolve.device import device_of
-from tcsolve.device.base import Chain, Replays
 from tcsolve.device.cpu import compensated
 from tcsolve.factors.method import Factors
 from tcsolve.factors.qr import QRFactors
@@ -57,9 +54,6 @@ class System:
         self.a = self._factored = a
         self._factors, self._of_adjoint = factors, False
         self.device, self.comm, self.xp = a.matrix.device, a.matrix.comm, a.matrix.device.xp
-        # Messages cannot be replayed, and neither can the uploads of a matrix that is streamed.
-        is_local = self.comm.size == 1 and device_of(a.matrix.local) is self.device
-        self._replays = self.device.replays() if is_local and factors.is_replayable else Replays()
         self.dtype = double(a.matrix.dtype)
         self.size = a.matrix.shape[0]
         self.row_max = a.rows.maxima  # the largest entry of each row
@@ -79,22 +73,14 @@ class System:
 
     def precondition(self, r: Array) -> Array:
         """Apply the factors."""
-        return self.run("factors", self._apply_factors, r)[0]
-
-    def prepare(self, count: int) -> None:
-        """Get ready to apply the factors to so many vectors. They need not be finished yet."""
-        name = "factors", self._of_adjoint
-        self._replays.prepare(name, self._apply_factors, (count, self.size), self.dtype)
-
-    def _apply_factors(self, r: Array) -> list[Array]:
-        return [self._solve(r)]
-
-    def _solve(self, r: Array) -> Array:
         return self._factors.solve(r, self._of_adjoint)
 
-    def run(self, name: Hashable, chain: Chain, *vectors: Array) -> Sequence[Array]:
-        """Return chain(*vectors), in few calls if this system has run it before. See `Replays.run`."""
-        return self._replays.run((name, self._of_adjoint), chain, *vectors)
+    def select(self, mask: Array) -> Array | slice:
+        """Return the index of the vectors that a host `mask` picks. A run of them needs no copy."""
+        rows = np.flatnonzero(mask)
+        if len(rows) and rows[-1] - rows[0] < len(rows):
+            return slice(int(rows[0]), int(rows[-1]) + 1)
+        return self.device.to_device(rows)
 
     def adjoint(self) -> Self:
         """Return the system of Aᴴ, in which b and x change places."""
@@ -122,9 +108,6 @@ class System:
 
     def scale_in(self, b: Array) -> ScaledRhs:
         """Return R b, with a power of two taken out of each column."""
-        return ScaledRhs(*self.run("scaling", self._scale_in, b))
-
-    def _scale_in(self, b: Array) -> ScaledRhs:
         xp = self.xp
         span, scales = self.rhs_block
         b = self.device.to_fp64(b).astype(self.dtype, copy=False)
@@ -199,7 +182,7 @@ class Augmented(System):
         g_high, g_low = self.a.H.multiply_exactly(s)
         return self._join(f_high, g_high), self._join(f_low, g_low)
 
-    def _solve(self, r: Array) -> Array:
+    def precondition(self, r: Array) -> Array:
         return self._factors.solve_augmented(r, self.alpha)
 
     @property

@@ -76,7 +76,7 @@ def _read_factors(reader: Reader, a: Matrix, saved: SavedFactors) -> Factors:
                 raise ValueError("order.npy is no permutation")
         return LUFactors(work, device.to_device(order), saved.of_adjoint)
     if issubclass(saved.method, Cholesky):
-        return CholeskyFactors(work, [device.xp.zeros(n, np.uint8)])
+        return CholeskyFactors(work, [])
     t = reader.read_array("t", (min(saved.panel, n), n), work.dtype)
     blocks = (t[: span.stop - span.start, span].copy() for span in spans(0, n, saved.panel))
     return QRFactors(work, [device.to_device(block) for block in blocks])

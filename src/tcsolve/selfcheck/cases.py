@@ -104,8 +104,7 @@ def local_cases(formats: list[str]) -> Iterator[Case]:
     for method, build in METHODS.items():
         yield Case(f"{method}, look-ahead", build, low, method, settings={"block": 16, "lookahead": True})
     for method, build in METHODS.items():
-        vendors = {"own_leaf": False, "inverses": False, "graphs": False}
-        yield Case(f"{method}, the vendor's routines", build, low, method, settings=vendors)
+        yield Case(f"{method}, the vendor's routines", build, low, method, settings={"own_leaf": False})
         yield Case(
             f"{method}, by INT8 if it can",
             build,
@@ -114,6 +113,10 @@ def local_cases(formats: list[str]) -> Iterator[Case]:
             options={"leaf": 16},
             settings={"int8": 1e9},
         )
+    yield Case("pivots beyond the window", lambda dtype: _dominant(n=281, dtype=dtype)[::-1].copy(), low)
+    yield Case(
+        "one triangle, order 521", partial(_positive, n=521), low, "cholesky", options={"assume_a": "pos"}
+    )
     yield Case("no pivot search", _dominant, low)
     yield Case("column-major", lambda dtype: np.asfortranarray(_general(dtype=dtype)), low)
     yield Case("transposed", _general, low, options={"transposed": True})

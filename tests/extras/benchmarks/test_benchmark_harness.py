@@ -46,7 +46,7 @@ def test_a_peer_that_falls_back_leaves_the_matrix_alone(harness: Harness) -> Non
 
 def test_targets_use_the_fastest_peer_that_answered(harness: Harness) -> None:
     targets = harness("targets")
-    solvers = {"tcsolve": (1, 0), "cupy.linalg.solve": (2.5, 0), "DHgesv": (0.1, np.nan), "DSgesv": (1.2, 0)}
+    solvers = {"tcsolve": (1, 0), "cupy.linalg.solve": (2.9, 0), "DHgesv": (0.1, np.nan), "DSgesv": (1.2, 0)}
     common = {"problem": "solve", "n": targets.ORDER, "speedup": 2.5}
     rows = [
         common | {"matrix": matrix, "solver": solver, "seconds": seconds, "backward_error": error}
@@ -54,9 +54,9 @@ def test_targets_use_the_fastest_peer_that_answered(harness: Harness) -> None:
         for solver, (seconds, error) in solvers.items()
     ]
     definite = common | {"problem": "pos", "matrix": "definite", "backward_error": 0, "speedup": 3}
-    rows += [definite | {"solver": "tcsolve", "seconds": 1}, definite | {"solver": "potrf", "seconds": 3}]
+    rows += [definite | {"solver": "tcsolve", "seconds": 1}, definite | {"solver": "potrf", "seconds": 3.4}]
     lines = targets.targets(rows, "NVIDIA H100 80GB HBM3")
-    assert [line["ratio"] for line in lines] == pytest.approx([2.5] * 4 + [3] + [1.2] * 6 + [2.5])
+    assert [line["ratio"] for line in lines] == pytest.approx([2.9] * 4 + [3.4] + [1.2] * 6 + [2.5])
     assert [line["met"] for line in lines] == [False] * 3 + [True] * 7 + [False, True]
     assert [line["met"] for line in targets.targets(rows, "NVIDIA A100-SXM4-80GB")[:5]] == [False] * 5
     assert [line["met"] for line in targets.targets(rows, "NVIDIA L40")[:5]] == [None] * 5

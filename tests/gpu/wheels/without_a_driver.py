@@ -15,6 +15,7 @@ import pytest
 from support import ROOT
 
 from tcsolve.device import load_cupy
+from tcsolve.device.cuda import card as cuda_card
 from tcsolve.device.cuda import launch, toolkit
 from tcsolve.device.cuda.card import Cuda
 from tcsolve.device.cuda.libraries import Handles
@@ -105,12 +106,13 @@ def library_calls():
     card = object.__new__(Cuda)
     card.xp = SimpleNamespace(empty=empty, arange=arange)
     card._streams = SimpleNamespace(handles=lambda: null)
+    cuda_card._from_zero = lambda: lambda *_: None
     Factored._launch = lambda *_: None
     for dtype in map(np.dtype, "fdFD"):
         a, b, c = empty((3, 16, 16), dtype)
         card.gemm(c, a, b.T)
         card.trsm(a, b, lower=True)
-        card.getrf(a, pivot=False)
+        card.getrf(a)
         card.potrf(a)
         card.geqrf(a)
         card.combine(a[:, None], card.project(a[:, None], b[:1]), c[:1], 1)
@@ -131,7 +133,7 @@ def library_calls():
 def instances():
     """Yield each file of kernels with an instance of each of its templates, for real and complex data."""
     yield "swap", ["swap_rows<unsigned>"]
-    formats, words = ("Half, 1", "Half, 3", "Brain, 1"), ("unsigned short, float", "unsigned, cfloat")
+    formats, words = ("Half, 1", "Half, 3", "Brain, 1"), ("float", "cfloat")
     packs = itertools.product(("left", "right"), formats, words)
     others = "convert<float, double>", "convert<cfloat, cdouble>", "peaks<float>", "peaks<cfloat>"
     yield "cast", [*others, *(f"pack_{side}<{format}, {types}>" for side, format, types in packs)]
@@ -147,10 +149,20 @@ def instances():
     ]
     yield "reduce", [*reductions, *(f"merge_parts<{op}>" for op in operations)]
     singles, doubles = ("float", "cfloat"), ("double", "cdouble")
-    leaf = "aim", "play_round", "play_final", "eliminate", "divide_rows"
-    yield "leaf", [f"{name}<{t}>" for name in leaf for t in singles]
+    yield (
+        "tournament",
+        [f"{name}<{t}>" for name in ("play_round", "play_final", "eliminate") for t in singles],
+    )
+    yield (
+        "window",
+        [f"factor_window<{t}, {kind}>" for t in singles for kind in ("PIVOTED", "UNPIVOTED", "CHOLESKY")],
+    )
+    yield "divide", [f"divide<{t}>" for t in singles]
+    yield "survey", ["survey<float, double, double>", "survey<cfloat, cdouble, cdouble>"]
+    stored = "unsigned short, float, double, 2", "float, float, double, 4", "unsigned, cfloat, cdouble, 2"
+    yield "substitute", [f"substitute<{types}>" for types in stored]
     yield "invert", [f"invert_blocks<{t}>" for t in singles]
-    yield "vectors", ["copy_each<unsigned>", *(f"orthonormalize<{t}>" for t in doubles)]
+    yield "vectors", [f"{name}<{t}>" for name in ("orthonormalize", "weigh_residual") for t in doubles]
     stack = "complete<{}>", "measure<{}>", "sum_squares<{}>", "residual<{}, 4>", "correct<{}>"
     yield "stack", [name.format(t) for name in stack for t in doubles]
 

@@ -9,8 +9,9 @@ import math
 import numpy as np
 
 from tcsolve.arrays import Array
+from tcsolve.device.cpu import fortran
 from tcsolve.device.operands import PackedB
-from tcsolve.precision import Precision
+from tcsolve.precision import Precision, most_spread
 
 _WIDEST_EXPONENT = 80  # of the largest entry of B, so that its scale and alpha are normal in FP32
 _IN_BF16 = "bf16", "int8"
@@ -37,6 +38,25 @@ def prune(a: Array) -> Array:
     smaller = np.argsort(abs(fours), axis=2, kind="stable")[..., :2]
     np.put_along_axis(fours, smaller, 0, axis=2)
     return fours.reshape(m, -1)[:, :k]
+
+
+def divide_and_round(a: Array, upper: Array, unit: bool, conjugate: bool, bits: int) -> Array:
+    """Do what `Device.divide_rows` does, in FP32. A zero pivot gets zero multipliers, as in LAPACK's LU."""
+    x, u = np.array(a, order="F"), np.asfortranarray(upper.conj() if conjugate else upper)
+    pivots = np.ones(len(u), u.dtype) if unit else u.diagonal()
+    inverses = np.divide(1, pivots, out=np.zeros_like(pivots), where=pivots != 0)
+    compensates = abs(pivots).max() <= most_spread(bits, conjugate) * abs(pivots).min()
+    gemv, splitter = fortran.blas("gemv", a.dtype.char), np.float32(2 ** (24 - bits) + 1)
+
+    def rounded(entries: Array) -> Array:
+        large = splitter * entries  # Veltkamp's splitting
+        return large - (large - entries)
+
+    for k, inverse in enumerate(inverses):
+        # xₖ = fl((aₖ − Σⱼ xⱼ uⱼₖ) / uₖₖ)
+        column = gemv(-inverse, x[:, :k], u[:k, k], inverse, x[:, k]) if k else x[:, k] * inverse
+        x[:, k] = rounded(column) if compensates else column
+    return x if compensates else rounded(x)
 
 
 def as_real_b(b: Array) -> Array:

@@ -102,12 +102,19 @@ class Cpu(Device):
     def _transpose(self, out: Array, a: Array) -> None:
         self.convert(out.T, a)
 
-    def getrf(self, a: Array, pivot: bool, own: bool = False) -> Array:
-        # LAPACK has no LU without pivoting, so `pivot` is always true here.
+    def getrf(self, a: Array, own: bool = False) -> Array:
         pivots = np.empty(a.shape[1], fortran.INTEGER)
         with self._by_columns(a) as panel:
             fortran.call("getrf", a.dtype, *a.shape, *panel, pivots, np.zeros(1, fortran.INTEGER))
         return (pivots - 1).astype(np.int32)
+
+    def divide_rows(
+        self, a: Array, upper: Array, unit: bool, conjugate: bool, bits: int, own: bool = False
+    ) -> None:
+        if bits:
+            a[...] = emulation.divide_and_round(a, upper, unit, conjugate, bits)
+        else:
+            super().divide_rows(a, upper, unit, conjugate, bits)
 
     def potrf(self, a: Array) -> Array:
         by_rows, ld = describe(a)

@@ -7,10 +7,9 @@ from typing import Any, cast
 import numpy as np
 
 from tcsolve.arrays import Array, CupyArray, DType, T
-from tcsolve.device.base import OVERWRITE, Context, Device, Piece, Replays
-from tcsolve.device.cuda import launch, leaf, toolkit, upload
-from tcsolve.device.cuda.graphs import GraphReplays
-from tcsolve.device.cuda.launch import C_TYPES, THREADS, WARP, view
+from tcsolve.device.base import OVERWRITE, Context, Device, Piece
+from tcsolve.device.cuda import launch, leaf, toolkit, tournament, upload
+from tcsolve.device.cuda.launch import C_TYPES, NULL, THREADS, WARP, view
 from tcsolve.device.cuda.libraries import ThreadStreams
 from tcsolve.device.cuda.splitting import halves, long_axis, short_copies, short_products
 from tcsolve.device.discovery import is_cupy, load_cupy, require_gpus
@@ -24,11 +23,9 @@ _FEW = 2 * launch.VECTORS_PER_READ  # up to this many vectors, our kernels beat 
 _SINGLE_TO_DOUBLE_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio, which CuPy does not name
 _BLOCKS_PER_MULTIPROCESSOR = 2048 // THREADS  # enough to fill it
 _RESERVE = 2**30  # for handles, kernels and NCCL, which are outside CuPy's pool; 1/32 of a smaller card
-_MOST_THREADS = 1024  # of a block
 _INVERTED_BYTES = 32  # of each row of an inverse, for one block of invert.cu
 # One block orthonormalizes a column, which beats ten calls up to a basis of so many vectors and entries.
 _MOST_FUSED_VECTORS, _MOST_FUSED_ENTRIES = 128, 2**20
-_NULL = 0  # a pointer to nothing
 
 
 class Cuda(Device):
@@ -49,7 +46,6 @@ class Cuda(Device):
         self.defaults = for_card(self.capability, self._multiprocessors, fp64_ratio, self.label)
         self._blocks = _BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors
         self._streams = ThreadStreams()
-        self._leaves = leaf.Leaves(index)
 
     def kind(self) -> str:
         return f"{self.label}, {self._multiprocessors} multiprocessors"
@@ -120,9 +116,6 @@ class Cuda(Device):
         finally:
             current.wait_event(beside.record())
 
-    def replays(self) -> Replays:
-        return GraphReplays(_FEW) if self.profile.graphs else Replays()
-
     def mark(self) -> Any:
         return self.xp.cuda.get_current_stream().record(self.xp.cuda.Event())
 
@@ -152,15 +145,13 @@ class Cuda(Device):
             self.gemm(b[second], t[second, first], b[first], -1.0, 1.0)
             self.trsm(t[second, second], b[second], lower, unit)
 
-    def invert(
-        self, t: Array, order: int, lower: bool, unit: bool = False, complement: bool = False
-    ) -> Array:
-        if order > _MOST_THREADS or not is_single(t.dtype):  # the kernel has a thread for each row
-            return super().invert(t, order, lower, unit, complement)
+    def invert(self, t: Array, order: int, lower: bool, unit: bool = False) -> Array:
+        if order > launch.MOST_THREADS or not is_single(t.dtype):  # the kernel has a thread for each row
+            return super().invert(t, order, lower, unit)
         stack = self.empty((len(t), order), t.dtype)
         grid = ceil_div(order * t.itemsize, _INVERTED_BYTES), ceil_div(len(t), order)
         invert = self._kernel("invert", "invert_blocks", C_TYPES[t.dtype.char])
-        invert(grid, (round_up(order, WARP),), (view(stack), view(t), int(lower), int(unit), int(complement)))
+        invert(grid, (round_up(order, WARP),), (view(stack), view(t), int(lower), int(unit)))
         return stack
 
     def _transpose(self, out: Array, a: Array) -> None:
@@ -173,24 +164,23 @@ class Cuda(Device):
         size = self._streams.handles().solver(f"{routine}_bufferSize", dtype, *arguments)
         return self.xp.empty(size, dtype)
 
-    def getrf(self, a: Array, pivot: bool, own: bool = False) -> Array:
+    def getrf(self, a: Array, own: bool = False) -> Array:
         if own:
-            return self._leaves.factor(a, pivot, replay=self.profile.graphs)
-        pivots = self.xp.empty(a.shape[1] if pivot else 0, np.int32)
-        info = self.xp.empty(1, np.int32)
+            return tournament.factor(a)
+        pivots, info = self.xp.empty(a.shape[1], np.int32), self.xp.empty(1, np.int32)
         with self._by_columns(a) as panel:
             work = self._workspace("getrf", a.dtype, *a.shape, *panel)
-            search = pivots if pivot else _NULL  # cuSOLVER does not pivot without room for the result
-            self._streams.handles().solver("getrf", a.dtype, *a.shape, *panel, work, search, info)
-        if pivot:
-            _from_zero()(pivots, np.int32(len(a)), pivots)
+            self._streams.handles().solver("getrf", a.dtype, *a.shape, *panel, work, pivots, info)
+        _from_zero()(pivots, np.int32(len(a)), pivots)
         return pivots
 
-    def divide_rows(self, a: Array, upper: Array, conjugate: bool, own: bool = False) -> None:
-        if own:
-            leaf.divide_rows(a, upper, conjugate)
+    def divide_rows(
+        self, a: Array, upper: Array, unit: bool, conjugate: bool, bits: int, own: bool = False
+    ) -> None:
+        if own or bits:  # cuBLAS cannot round
+            leaf.Division(leaf.Side(a, upper, unit, conjugate, bits)).divide(slice(0, len(upper)))
         else:
-            super().divide_rows(a, upper, conjugate)
+            super().divide_rows(a, upper, unit, conjugate, bits)
 
     def potrf(self, a: Array) -> Array:
         by_rows, ld = describe(a)
@@ -209,16 +199,11 @@ class Cuda(Device):
         return tau
 
     def swap_rows(self, a: Array, pivots: Array) -> None:
-        if a.size and pivots.size:
-            words = a.view(np.uint32)
-            grid = min(ceil_div(words.shape[1], WARP), self._blocks // 2)
-            swap = self._kernel("swap", "swap_rows", "unsigned")
-            swap((grid,), (WARP, THREADS // WARP), (view(words), pivots, pivots.size))
+        leaf.swap_rows([a], pivots, slice(0, len(pivots)))
 
     def _pack(self, name: str, out: Array, a: Array, precision: Precision, *arguments: object) -> None:
         encoding = "Brain" if precision.name == "bf16" else "Half"
-        types = C_TYPES[out.dtype.char], C_TYPES[a.dtype.char]
-        pack = self._kernel("cast", name, encoding, precision.parts, *types)
+        pack = self._kernel("cast", name, encoding, precision.parts, C_TYPES[a.dtype.char])
         pack(*launch.cover(a.shape, self._blocks, is_row_major(a)), (view(out), view(a), *arguments))
 
     def _pack_a(self, out: Array, a: Array, precision: Precision, conjugate: bool) -> None:
@@ -248,7 +233,7 @@ class Cuda(Device):
     ) -> None:
         if not a.size:
             return
-        rows, columns = scales or (_NULL, _NULL)
+        rows, columns = scales or (NULL, NULL)
         if not is_row_major(out):  # outᵀ ← diag(columns) aᵀ diag(rows)
             out, a, rows, columns = out.T, a.T, columns, rows
         function = self._kernel("cast", "convert", C_TYPES[out.dtype.char], C_TYPES[a.dtype.char])
@@ -315,9 +300,7 @@ class Cuda(Device):
         if count > _MOST_FUSED_VECTORS or count * n > _MOST_FUSED_ENTRIES:
             return super().orthonormalize(basis, w)
         h = self.xp.empty((k, count), w.dtype)
-        threads = min(round_up(ceil_div(n, 8), WARP), _MOST_THREADS)
-        step = self._kernel("vectors", "orthonormalize", C_TYPES[w.dtype.char])
-        step((k,), (threads,), (view(basis.reshape(-1, n)), view(w), view(h), TINY))
+        launch.per_column("orthonormalize", w, view(basis.reshape(-1, n)), view(w), view(h), TINY)
         return h
 
     def project(self, basis: Array, w: Array) -> Array:

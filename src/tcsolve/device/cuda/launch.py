@@ -9,13 +9,16 @@ import numpy as np
 from tcsolve.arrays import Array, CupyArray
 from tcsolve.device.base import OVERWRITE
 from tcsolve.device.discovery import load_cupy
-from tcsolve.device.layout import ceil_div, is_row_major, spans
+from tcsolve.device.layout import ceil_div, is_row_major, round_up, spans
 
 C_TYPES = {"f": "float", "d": "double", "F": "cfloat", "D": "cdouble", "H": "unsigned short", "I": "unsigned"}
 OPTIONS = ("--std=c++17",)
 VECTORS_PER_READ = 4
 WARP, THREADS = 32, 256  # the kernels are written for blocks of this many threads
-_ENOUGH_BLOCKS = 1024  # to keep any card busy
+ENOUGH_BLOCKS = 1024  # to keep any card busy
+MOST_THREADS = 1024  # of any block
+NULL: Any = 0  # a pointer to nothing
+_SURVEY_THREADS = 512
 _SHORTEST_PART = 4096  # of a row; a shorter one would not repay the merge
 _VIEW = np.dtype([("data", "u8"), ("m", "i8"), ("n", "i8"), ("down", "i8"), ("across", "i8")])
 
@@ -32,13 +35,33 @@ def kernel(file: str, name: str, device: int) -> Any:
     return module.get_function(name)
 
 
-def view(a: Array | None) -> Array:
-    """Describe a matrix as the kernels' `View`, to be passed by value."""
-    if a is None:
-        return np.zeros(1, _VIEW)
+def index_of(a: Array) -> int:
+    """Return the number of the GPU that holds `a`."""
+    return int(cast(CupyArray, a).device.id)
+
+
+def address(a: Array | None) -> int:
+    return 0 if a is None else int(cast(CupyArray, a).data.ptr)
+
+
+def fields(a: Array) -> tuple[int, ...]:
+    """Return the members of the kernels' `View` of a matrix."""
     down, across = a.strides
-    address = cast(CupyArray, a).data.ptr
-    return np.array([(address, *a.shape, down // a.itemsize, across // a.itemsize)], _VIEW)
+    return address(a), *a.shape, down // a.itemsize, across // a.itemsize
+
+
+def view(a: Array | None) -> Array:
+    """Describe a matrix as a `View`, to be passed by value."""
+    return np.zeros(1, _VIEW) if a is None else np.array([fields(a)], _VIEW)
+
+
+def by_value(structure: bytes) -> Array:
+    return np.frombuffer(structure, f"V{len(structure)}")
+
+
+def compiled_count(vectors: int) -> int:
+    """The kernels are compiled for 1, 2 or 4 vectors."""
+    return vectors if vectors <= 2 else VECTORS_PER_READ
 
 
 def cover(shape: tuple[int, int], blocks: int, compact: bool) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -59,12 +82,12 @@ def reduce(
     operation: str, a: Array, x: Array, y: Array, z: Array | None, sign: int, conjugate: bool = False
 ) -> None:
     """Apply an operation of reduce.cu to the rows of `a` and the vectors `x`."""
-    device = cast(CupyArray, a).device.id
+    device = index_of(a)
     for group in spans(0, len(x), VECTORS_PER_READ):
         vectors = x[group]
         results = view(y[group]), view(None if z is None else z[group])
-        # The kernels are compiled for 1, 2 or 4 vectors, and these blocks are those of reduce.cu.
-        count = len(vectors) if len(vectors) <= 2 else VECTORS_PER_READ
+        count = compiled_count(len(vectors))
+        # These blocks are those of reduce.cu.
         if abs(a.strides[1]) <= abs(a.strides[0]) or is_row_major(a):
             name, block = "reduce_along", (128, 1)
             blocks = ceil_div(len(a), 2 if count > 2 else 4)
@@ -73,7 +96,7 @@ def reduce(
             blocks = ceil_div(len(a), WARP)
         function = kernel("reduce", f"{name}<{operation}, {C_TYPES[a.dtype.char]}, {count}>", device)
         # A few long rows would leave the card idle, so they are cut into parts that are merged after.
-        parts = min(_ENOUGH_BLOCKS // blocks, a.shape[1] // _SHORTEST_PART)
+        parts = min(ENOUGH_BLOCKS // blocks, a.shape[1] // _SHORTEST_PART)
         if parts < 2:
             function((blocks,), block, (view(a), view(vectors), *results, sign, int(conjugate)))
             continue
@@ -82,4 +105,22 @@ def reduce(
         arguments = view(a), view(vectors), *map(view, partial), OVERWRITE, int(conjugate)
         function((blocks, parts), block, arguments)
         merge = kernel("reduce", f"merge_parts<{operation}>", device)
-        merge(*cover((len(vectors), len(a)), _ENOUGH_BLOCKS, True), (*map(view, partial), *results, sign))
+        merge(*cover((len(vectors), len(a)), ENOUGH_BLOCKS, True), (*map(view, partial), *results, sign))
+
+
+def per_column(name: str, vectors: Array, *arguments: Any) -> None:
+    """Launch a kernel of vectors.cu, with one block for each of the `vectors`."""
+    threads = min(round_up(ceil_div(vectors.shape[1], 8), WARP), MOST_THREADS)
+    function = kernel("vectors", f"{name}<{C_TYPES[vectors.dtype.char]}>", index_of(vectors))
+    function((len(vectors),), (threads,), arguments)
+
+
+def survey(
+    out: Array, a: Array, rows: Array | None, x: Array | None, sizes: Array, products: Array, conjugate: bool
+) -> None:
+    """Launch the kernel of survey.cu, which describes the arguments."""
+    height = 1 if is_row_major(a) else WARP
+    parts = min(max(WARP, 1 << (a.shape[1] // 32).bit_length()), _SURVEY_THREADS // height)
+    types = ", ".join(C_TYPES[array.dtype.char] for array in (out, a, products))
+    arguments = view(out), view(a), address(rows), view(x), view(sizes), view(products), int(conjugate)
+    kernel("survey", f"survey<{types}>", index_of(a))((ceil_div(len(a), height),), (height, parts), arguments)

@@ -1,98 +1,117 @@
-"""Launch the kernels of leaf.cu, which factor a leaf in FP32 without cuSOLVER."""
+"""Launch the kernels of window.cu and divide.cu: a diagonal leaf, and the entries below and beside it."""
 
-import threading
-from functools import partial
-from typing import Any, cast
+import struct
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tcsolve.arrays import Array, CupyArray, DType
-from tcsolve.device.cuda import graphs, launch
-from tcsolve.device.cuda.launch import C_TYPES, WARP, view
-from tcsolve.device.discovery import load_cupy
-from tcsolve.device.layout import ceil_div, round_up
+from tcsolve.arrays import Array, DType
+from tcsolve.device.cuda import launch
+from tcsolve.device.cuda.launch import C_TYPES, THREADS, address, fields, view
+from tcsolve.device.layout import ceil_div
+from tcsolve.precision import FP32, Precision, most_spread
 
-# These are the constants of leaf.cu.
-_STEP_BYTES = 128
-_GROUP = 1024
-_ROWS, _ELIMINATING_THREADS = 32, 128
-_LEAF_BYTES = 64  # room for its `Leaf`
-
-_MOST_PLANS = 64  # that a thread keeps; a factorization needs about ten
-
-
-def _kernel(name: str, dtype: DType, device: int) -> Any:
-    return launch.kernel("leaf", f"{name}<{C_TYPES[dtype.char]}>", device)
+Kind = Literal["PIVOTED", "UNPIVOTED", "CHOLESKY"]
+# These are the constants of the kernels.
+WINDOW = 256  # rows, among which the pivots of a leaf are found
+_LEAF_BYTES, _WINDOW_THREADS, _VECTORS, _MOST_TARGETS = 512, 512, 64, 5
+_TARGET, _SIDE = struct.Struct("6q4id"), struct.Struct("10q2i3f2q")
+_PLAIN, _HALF, _BRAIN = range(3)
 
 
-class _Plan:
-    """The launches that factor any leaf of up to `rows` rows in so many steps, and their scratch memory."""
-
-    def __init__(self, dtype: DType, rows: int, steps: int, search: bool, device: int) -> None:
-        self._kernel = partial(_kernel, dtype=dtype, device=device)
-        self._rows, self._steps, self._search = rows, steps, search
-        self._width = _STEP_BYTES // dtype.itemsize
-        list_bytes = 4 * ceil_div(rows, _GROUP) * self._width
-        # Outside CuPy's pool, where so lasting a scrap could keep a large block from being released.
-        self._memory = load_cupy().cuda.Memory(_LEAF_BYTES + 2 * list_bytes)
-        self._leaf = self._memory.ptr
-        self._lists = self._leaf + _LEAF_BYTES, self._leaf + _LEAF_BYTES + list_bytes
-        self._graph: graphs.Graph | None = None
-        self._runs = 0
-
-    def run(self, a: Array, pivots: Array, replay: bool) -> None:
-        self._kernel("aim")((1,), (1,), (self._leaf, view(a), pivots if self._search else 0))
-        self._runs += 1
-        if replay and self._runs == 2 and (captured := graphs.capture(self._launch)):
-            self._graph = captured[0]
-        if replay and self._graph:
-            self._graph.launch()
-        else:
-            self._launch()
-
-    def _launch(self) -> None:
-        for start in range(0, self._steps * self._width, self._width):
-            entrants, winners = self._lists
-            count, played = self._rows, 0
-            while self._search and count > _GROUP:
-                groups = ceil_div(count, _GROUP)
-                self._kernel("play_round")(
-                    (groups,), (_GROUP,), (self._leaf, start, played, entrants, winners)
-                )
-                entrants, winners = winners, entrants
-                count, played = groups * self._width, played + 1
-            threads = min(round_up(max(count, self._steps * self._width), WARP), _GROUP)
-            self._kernel("play_final")((1,), (threads,), (self._leaf, start, played, entrants))
-            blocks = ceil_div(self._rows, _ROWS)
-            self._kernel("eliminate")((blocks,), (_ELIMINATING_THREADS,), (self._leaf, start))
+def widest(dtype: DType) -> int:
+    """Return how many columns of FP32 factors the kernels take at once: 128, or 64 complex ones."""
+    return _LEAF_BYTES // dtype.itemsize
 
 
-class Leaves(threading.local):
-    """One thread's plans on one device. Leaves whose heights round up to the same power of two share one."""
+def factor_window(a: Array, kind: Kind, span: slice, pivots: Array | None = None) -> None:
+    """Factor the diagonal leaf `span` of `a`. LU needs a row-major matrix; Cholesky takes the lower triangle.
 
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._plans: dict[object, _Plan] = {}
-
-    def factor(self, a: Array, pivot: bool, replay: bool) -> Array:
-        """Do what `Device.getrf` does, to a row-major leaf. With `replay`, most leaves take two calls."""
-        cupy, width = load_cupy(), a.shape[1]
-        played = a if pivot else a[:width]
-        shape = 1 << (len(played) - 1).bit_length(), ceil_div(width * a.itemsize, _STEP_BYTES)
-        key = cupy.cuda.get_current_stream().ptr, a.dtype, shape, pivot
-        if key not in self._plans:
-            if len(self._plans) == _MOST_PLANS:
-                self._plans.clear()  # freeing their memory waits for the device
-            self._plans[key] = _Plan(a.dtype, *shape, pivot, self._device)
-        pivots: Array = cupy.empty(width if pivot else 0, np.int32)
-        self._plans[key].run(played, pivots, replay)
-        if not pivot:
-            # L21 = A21 U11⁻¹
-            divide_rows(a[width:], played, conjugate=False)
-        return pivots
+    With a search, the rows of the leaf end up where its pivots were, and `pivots[span]` gets the swaps that
+    bring them to the diagonal.
+    """
+    kernel = launch.kernel("window", f"factor_window<{C_TYPES[a.dtype.char]}, {kind}>", launch.index_of(a))
+    kernel((1,), (_WINDOW_THREADS,), (view(a), span.start, span.stop - span.start, address(pivots)))
 
 
-def divide_rows(a: Array, u: Array, conjugate: bool) -> None:
-    if a.size:
-        divide = _kernel("divide_rows", a.dtype, cast(CupyArray, a).device.id)
-        divide((ceil_div(len(a), _ROWS),), (_ELIMINATING_THREADS,), (view(a), view(u), int(conjugate)))
+class Target(NamedTuple):
+    """An array that receives the results of a division, with a row for each vector.
+
+    With a format that is packed, it gets them times `scale`, as `operands` lays out an A or a B.
+    The parts of an entry lie `apart` entries from each other. That is the width of a leaf if the array
+    goes `by_leaves`, with all parts of one leaf before the next.
+    """
+
+    array: Array
+    precision: Precision = FP32
+    scale: float = 1.0
+    is_b: bool = False
+    apart: int = 0
+    by_leaves: bool = False
+    conjugate: bool = False
+
+    def pack(self) -> bytes:
+        data, _, _, vector, entry = fields(self.array)
+        parts = self.precision.parts
+        turn = entry if self.is_b and parts and self.array.itemsize == 4 else 0  # a complex word
+        entry += turn
+        strides = vector, entry, entry * max(0, parts - 1) * self.by_leaves, entry * self.apart, turn
+        encoding = _PLAIN if not parts else _BRAIN if self.precision.name == "bf16" else _HALF
+        low_part = int(self.is_b) if parts > 1 else -1
+        return _TARGET.pack(data, *strides, encoding, parts, low_part, self.conjugate, self.scale)
+
+
+class Side(NamedTuple):
+    """The rows of `x`, which are to be divided by the upper triangle of `t` or by its conjugate.
+
+    Each result is rounded to so many `bits`, if any, with a constant spacing below `least`. It overwrites
+    its entry of `x`, and goes to the `targets` too. `peak` rises to the largest size of a result.
+    """
+
+    x: Array
+    t: Array
+    unit: bool = False
+    conjugate: bool = False
+    bits: int = 0
+    least: float = 0.0
+    peak: Array | None = None
+    targets: Sequence[Target] = ()
+
+    def pack(self) -> bytes:
+        targets = [target.pack() for target in (Target(self.x), *self.targets)]
+        coarseness = 1.5 * 2.0 ** (24 - self.bits) if self.bits else 0.0
+        rounding = coarseness, self.least, most_spread(self.bits, self.conjugate)
+        options = self.unit, self.conjugate, *rounding, address(self.peak), len(targets)
+        head = _SIDE.pack(*fields(self.x), *fields(self.t), *options)
+        return head + b"".join(targets).ljust(_MOST_TARGETS * _TARGET.size, b"\0")
+
+
+class Division:
+    """One or two sides, which are divided a leaf at a time. Their arrays have to outlive the calls."""
+
+    def __init__(self, *sides: Side) -> None:
+        x = sides[0].x
+        self._kernel = launch.kernel("divide", f"divide<{C_TYPES[x.dtype.char]}>", launch.index_of(x))
+        self._sides, self._vectors = len(sides), max(len(side.x) for side in sides)
+        self._packed = launch.by_value(sides[0].pack() + sides[-1].pack())
+
+    def divide(self, span: slice, skipped: int = 0) -> None:
+        """x[skipped:, span] ← x[skipped:, span] t[span, span]⁻¹"""
+        if skipped < self._vectors:
+            grid = ceil_div(self._vectors - skipped, _VECTORS), self._sides
+            self._kernel(grid, (THREADS,), (self._packed, span.start, span.stop - span.start, skipped))
+
+
+def swap_rows(matrices: Sequence[Array], pivots: Array, span: slice) -> None:
+    """For each i in `span`, swap rows i and pivots[i] ≥ i of up to four row-major matrices."""
+    words = [a.view(np.uint32) for a in matrices if a.size]
+    if words and span.start < span.stop:
+        grid = min(ceil_div(max(a.shape[1] for a in words), launch.WARP), launch.ENOUGH_BLOCKS), len(words)
+        views = b"".join(view(a).tobytes() for a in words).ljust(4 * view(None).itemsize, b"\0")
+        swap = launch.kernel("swap", "swap_rows<unsigned>", launch.index_of(pivots))
+        swap(
+            grid,
+            (launch.WARP, THREADS // launch.WARP),
+            (launch.by_value(views), pivots, span.start, span.stop),
+        )

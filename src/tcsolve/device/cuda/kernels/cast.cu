@@ -33,60 +33,21 @@ template <class T> __global__ void peaks(View<const T> a, float* out) {
     if (threadIdx.x + threadIdx.y == 0) out[blockIdx.y * gridDim.x + blockIdx.x] = most;
 }
 
-struct Half {
-    static __device__ unsigned short encode(float a) {
-        unsigned short word;
-        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(word) : "f"(a));
-        return word;
-    }
-    static __device__ float decode(unsigned short word) {
-        float a;
-        asm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(word));
-        return a;
-    }
-};
-
-struct Brain {
-    static __device__ unsigned short encode(float a) {
-        const unsigned bits = __float_as_uint(a);
-        return a != a ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    }
-    static __device__ float decode(unsigned short word) { return __uint_as_float((unsigned)word << 16); }
-};
-
-// scale * a = high + low, as one word each for a real number and two for a complex one.
-template <class Format>
-__device__ inline void split(float a, float scale, unsigned short& high, unsigned short& low) {
-    high = Format::encode(a * scale);
-    low = Format::encode(a * scale - Format::decode(high));
-}
-
-template <class Format> __device__ inline void split(cfloat a, float scale, unsigned& high, unsigned& low) {
-    unsigned short h[2], l[2];
-    split<Format>(a.re, scale, h[0], l[0]);
-    split<Format>(a.im, scale, h[1], l[1]);
-    high = h[0] | (unsigned)h[1] << 16;
-    low = l[0] | (unsigned)l[1] << 16;
-}
-
 // out = [low high high], or just [high].
-template <class Format, int PARTS, class Word, class T>
-__global__ void pack_left(View<Word> out, View<const T> a, double scale, i64 conjugate) {
+template <class Format, int PARTS, class T>
+__global__ void pack_left(View<Word<T>> out, View<const T> a, double scale, i64 conjugate) {
     FOR_EACH_ENTRY(i, j, a.m, a.n) {
-        Word high, low;
+        Word<T> high, low;
         split<Format>(conjugated(a(i, j), conjugate), (float)scale, high, low);
         out(i, j) = PARTS == 3 ? low : high;
         if (PARTS == 3) out(i, a.n + j) = out(i, 2 * a.n + j) = high;
     }
 }
 
-__device__ inline float times_i(float a) { return a; }
-__device__ inline cfloat times_i(cfloat a) { return {-a.im, a.re}; }
-
 // out = [high; low; high], or just [high], scaled so that the largest entry lies just below 2^peak.
 // `scalars` receives the alpha that undoes both operands' scales, and beta = 1.
-template <class Format, int PARTS, class Word, class T>
-__global__ void pack_right(View<Word> out, View<const T> a, float* scalars, const float* peaks, i64 count,
+template <class Format, int PARTS, class T>
+__global__ void pack_right(View<Word<T>> out, View<const T> a, float* scalars, const float* peaks, i64 count,
                            i64 peak, double left_scale, i64 conjugate) {
     const int t = threadIdx.y * blockDim.x + threadIdx.x, words = sizeof(T) / 4;
     float scale = 1;
@@ -102,7 +63,7 @@ __global__ void pack_right(View<Word> out, View<const T> a, float* scalars, cons
     FOR_EACH_ENTRY(i, j, a.m, a.n) {
         T value = conjugated(a(i, j), conjugate);
         for (int w = 0; w < words; ++w, value = times_i(value)) {
-            Word high, low;
+            Word<T> high, low;
             split<Format>(value, scale, high, low);
             out(words * i + w, j) = high;
             if (PARTS == 3) out(depth + words * i + w, j) = low, out(2 * depth + words * i + w, j) = high;

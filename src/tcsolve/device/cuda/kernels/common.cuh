@@ -1,4 +1,4 @@
-// Scalar types. Nothing is included, so that NVRTC needs no toolkit headers.
+// What all kernels share. Nothing is included, so that NVRTC needs no toolkit headers.
 
 typedef long long i64;
 
@@ -17,6 +17,12 @@ template <class R> __device__ inline cdouble widen(Complex<R> a) { return {widen
 
 template <class R> __device__ inline void store(R& out, double a) { out = (R)a; }
 template <class R> __device__ inline void store(Complex<R>& out, cdouble a) { out = {(R)a.re, (R)a.im}; }
+
+// A real number as a T. NVRTC 13.0 can leave the imaginary part of T{a} undefined.
+template <class T, class R> __device__ inline T from_real(R a) {
+    if constexpr (sizeof(T) == sizeof(R)) return a;
+    else return {a, 0};
+}
 
 template <class R> __device__ inline R conjugated(R a, bool) { return a; }
 template <class R> __device__ inline Complex<R> conjugated(Complex<R> a, bool yes) {
@@ -45,8 +51,23 @@ __device__ inline cfloat reciprocal(cfloat a) {
     return {re * factor, -im * factor};
 }
 
-// N entries that lie on 16 bytes, so that they move 16 bytes at a time.
-template <class T, int N> struct __align__(16) Run {
+__device__ inline unsigned warp_maximum(unsigned key) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, key);
+#else
+    for (int gap = 16; gap; gap /= 2) key = max(key, __shfl_xor_sync(~0u, key, gap));
+    return key;
+#endif
+}
+
+__device__ inline float size_of(float a) { return fabsf(a); }
+__device__ inline float size_of(cfloat a) { return fabsf(a.re) + fabsf(a.im); }
+
+// In a sparse matrix, a column is often zero in the rows at hand, and then there is nothing to eliminate.
+template <class T> __device__ inline T inverse_of(T pivot) { return size_of(pivot) < 0x1p-126f ? T{} : reciprocal(pivot); }
+
+// N entries that are aligned, so that they move together, or 16 bytes at a time.
+template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run {
     T entries[N];
     __device__ T& operator[](int j) { return entries[j]; }
     __device__ const T& operator[](int j) const { return entries[j]; }
@@ -73,6 +94,62 @@ __device__ inline double modulus(cdouble a) {
     const float p = __int_as_float((int)((large >> 29) - shift));  // in [1, 2)
     const float q = __int_as_float((int)max((small >> 29) - shift, 0LL));
     return __longlong_as_double((__float_as_int(sqrtf(p * p + q * q)) + shift) << 29);
+}
+
+// ---- Entries of 16 bits. A `Word<T>` holds one for a real T, and two for a complex one.
+
+template <class T> struct WordOf { typedef unsigned short Type; };
+template <> struct WordOf<cfloat> { typedef unsigned Type; };
+template <class T> using Word = typename WordOf<T>::Type;
+
+struct Half {
+    static __device__ unsigned short encode(float a) {
+        unsigned short word;
+        asm("cvt.rn.f16.f32 %0, %1;" : "=h"(word) : "f"(a));
+        return word;
+    }
+    static __device__ float decode(unsigned short word) {
+        float a;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(word));
+        return a;
+    }
+};
+
+struct Brain {
+    static __device__ unsigned short encode(float a) {
+        const unsigned bits = __float_as_uint(a);
+        return a != a ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+    static __device__ float decode(unsigned short word) { return __uint_as_float((unsigned)word << 16); }
+};
+
+// scale * a = high + low, as one word each for a real number and two for a complex one.
+template <class Format>
+__device__ inline void split(float a, float scale, unsigned short& high, unsigned short& low) {
+    high = Format::encode(a * scale);
+    low = Format::encode(a * scale - Format::decode(high));
+}
+
+template <class Format> __device__ inline void split(cfloat a, float scale, unsigned& high, unsigned& low) {
+    unsigned short h[2], l[2];
+    split<Format>(a.re, scale, h[0], l[0]);
+    split<Format>(a.im, scale, h[1], l[1]);
+    high = h[0] | (unsigned)h[1] << 16;
+    low = l[0] | (unsigned)l[1] << 16;
+}
+
+__device__ inline float times_i(float a) { return a; }
+__device__ inline cfloat times_i(cfloat a) { return {-a.im, a.re}; }
+
+// ---- Matrices
+
+template <class T> constexpr int LEAF = 512 / sizeof(T);  // the most columns of one in window.cu and divide.cu
+
+// threadIdx.x, read anew. The compiler would otherwise keep all that follows from it in registers, and spill.
+__device__ inline int fresh_thread_index() {
+    int t;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(t));
+    return t;
 }
 
 // A matrix view; strides count entries.

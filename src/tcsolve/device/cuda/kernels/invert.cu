@@ -16,10 +16,10 @@ template <class T> __device__ inline void subtract(Strip<T>& x, T factor, Strip<
     for (int c = 0; c < COLUMNS<T>; ++c) x[c] = less_product(x[c], factor, solved[c]);
 }
 
-// `stack` gets the inverses one below the other, each X as it is or, with `complement`, as I − X.
+// `stack` gets the inverses one below the other.
 template <class T>
 __global__ void __launch_bounds__(1024)
-invert_blocks(View<T> stack, View<const T> triangle, i64 lower, i64 unit, i64 complement) {
+invert_blocks(View<T> stack, View<const T> triangle, i64 lower, i64 unit) {
     __shared__ Strip<T> solved[2][32];  // warps alternate, so one barrier is enough
     __shared__ T corner[32][32];        // a warp's own part of the triangle
     const i64 corner_at = blockIdx.y * stack.n;
@@ -35,13 +35,13 @@ invert_blocks(View<T> stack, View<const T> triangle, i64 lower, i64 unit, i64 co
     const int i = threadIdx.x, lane = i % 32;
     Strip<T> x;
 #pragma unroll
-    for (int c = 0; c < COLUMNS<T>; ++c) x[c] = i == left + c ? T{1} : T{};
+    for (int c = 0; c < COLUMNS<T>; ++c) x[c] = i == left + c ? from_real<T>(1.f) : T{};
     for (int top = left / 32 * 32; top < order; top += 32) {
         Strip<T>* const finished = solved[top / 32 % 2];
         if (i - lane == top) {
 #pragma unroll 8
             for (int k = 0; k < 32; ++k) corner[k][lane] = k < lane && i < order ? t(i, top + k) : T{};
-            const T scale = unit || i >= order ? T{1} : reciprocal(t(i, i));
+            const T scale = unit || i >= order ? from_real<T>(1.f) : reciprocal(t(i, i));
             for (int k = 0; k < min(32, order - top); ++k) {
                 if (lane == k) {
 #pragma unroll
@@ -60,6 +60,5 @@ invert_blocks(View<T> stack, View<const T> triangle, i64 lower, i64 unit, i64 co
     }
 #pragma unroll
     for (int c = 0; c < COLUMNS<T>; ++c)
-        if (i < order && left + c < order)
-            out(i, left + c) = complement ? less_product(i == left + c ? T{1} : T{}, T{1}, x[c]) : x[c];
+        if (i < order && left + c < order) out(i, left + c) = x[c];
 }

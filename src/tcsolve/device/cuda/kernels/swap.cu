@@ -1,4 +1,4 @@
-// Row swaps of a row-major matrix, seen as 32-bit words. Blocks are 32 x 8.
+// Row swaps of up to four row-major matrices, seen as 32-bit words. Blocks are 32 x 8, and blockIdx.y is the matrix.
 //
 // Swaps done one after another would each wait for memory. So the net effect of 256 of them is worked
 // out first, and those rows then move at once.
@@ -11,12 +11,16 @@ __device__ inline int origin(const int* pivots, int count, int row) {
     return row;
 }
 
-template <class Word> __global__ void swap_rows(View<Word> a, const int* all_pivots, i64 total) {
+// For i from `begin` to `end`, swap rows i and all_pivots[i] ≥ i.
+template <class Unit>
+__global__ void swap_rows(const __grid_constant__ Run<View<Unit>, 4> matrices, const int* all_pivots, i64 begin, i64 end) {
+    const View<Unit> a = matrices[blockIdx.y];
+    if ((i64)blockIdx.x * 32 >= a.n) return;
     __shared__ int pivots[CHUNK], source[CHUNK], refill[CHUNK];
-    __shared__ Word staged[CHUNK][32];
+    __shared__ Unit staged[CHUNK][32];
     const int t = threadIdx.y * 32 + threadIdx.x;
-    for (i64 top = 0; top < total; top += CHUNK) {
-        const int count = min((i64)CHUNK, total - top);
+    for (i64 top = begin; top < end; top += CHUNK) {
+        const int count = min((i64)CHUNK, end - top);
         if (t < count) pivots[t] = all_pivots[top + t] - top;
         __syncthreads();
         if (t < count) {

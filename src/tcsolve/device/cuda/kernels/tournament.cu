@@ -5,36 +5,14 @@
 //      It need not, where the diagonal outweighs them all.
 //   2. `play_final`: one block does so with the rest, moves the winners up, and finishes their rows.
 //   3. `eliminate`: every row below them gets its multipliers, and its update within the leaf.
-// No block waits for another. The kernels read their leaf from memory, so one graph serves many leaves.
+// No block waits for another. This is the search for matrices that defeat the one of window.cu.
 
 template <class T> constexpr int STEP = 128 / sizeof(T);
 template <class T> using Row = Run<T, STEP<T>>;
 constexpr int GROUP = 1024;  // the most rows that one block plays, a thread to each
 constexpr int NOBODY = -1;
 
-template <class T> struct Leaf {
-    View<T> a;
-    int* pivots;  // null for no search
-};
-
-template <class T> __global__ void aim(Leaf<T>* target, View<T> a, int* pivots) { *target = {a, pivots}; }
-
 // ---- 1. and 2. The tournament
-
-__device__ inline unsigned warp_maximum(unsigned key) {
-#if __CUDA_ARCH__ >= 800
-    return __reduce_max_sync(~0u, key);
-#else
-    for (int gap = 16; gap; gap /= 2) key = max(key, __shfl_xor_sync(~0u, key, gap));
-    return key;
-#endif
-}
-
-__device__ inline float size_of(float a) { return fabsf(a); }
-__device__ inline float size_of(cfloat a) { return fabsf(a.re) + fabsf(a.im); }
-
-// In a sparse matrix, a column is often zero in the rows at hand, and then there is nothing to eliminate.
-template <class T> __device__ inline T inverse_of(T pivot) { return size_of(pivot) < 0x1p-126f ? T{} : reciprocal(pivot); }
 
 template <class T> __device__ inline Row<T> load_row(const T* first, int width) {
     if (width == STEP<T> && (i64)first % 16 == 0) return *(const Row<T>*)first;
@@ -46,7 +24,7 @@ template <class T> __device__ inline Row<T> load_row(const T* first, int width) 
 
 // Gaussian elimination with partial pivoting on the rows `v` of the block's `live` threads.
 // Returns the column whose pivot this thread's row was, or NOBODY. A winner's `v` is its row of L and U.
-template <class T> __device__ inline int factor_rows(Row<T>& v, bool live, int width, bool search) {
+template <class T> __device__ inline int factor_rows(Row<T>& v, bool live, int width) {
     __shared__ Row<T> leaders[2][32];  // each warp's best row. Columns alternate, so one barrier is enough.
     __shared__ unsigned keys[2][32];
     const int t = threadIdx.x, lane = t % 32, warp = t / 32;
@@ -57,7 +35,7 @@ template <class T> __device__ inline int factor_rows(Row<T>& v, bool live, int w
     for (int k = 0; k < STEP<T>; ++k) {
         if (k >= width) break;
         // The leading bits of the size, then the thread: one maximum finds the pivot and breaks ties.
-        const unsigned size = __float_as_uint(size_of(v[k])) & (search ? ~(GROUP - 1u) : 0);
+        const unsigned size = __float_as_uint(size_of(v[k])) & ~(GROUP - 1u);
         const unsigned key = live ? 0x80000000u | size | (GROUP - 1 - t) : 0;
         const unsigned best_of_warp = warp_maximum(key);
         if (key == best_of_warp && (live || lane == 0)) {
@@ -93,33 +71,26 @@ template <class T> __device__ inline bool yields_to_top(View<T> a, i64 start, co
     return __syncthreads_and(fits || row < width);
 }
 
-// How many places the list of entrants to a round has. A short group leaves some of them to NOBODY.
-template <class T> __device__ inline i64 places(i64 rows, i64 round) {
-    for (; round; --round) rows = (rows + GROUP - 1) / GROUP * STEP<T>;
-    return rows;
-}
-
-// Rows are counted from `start`. In round 0 all of them enter.
-__device__ inline int entrant(const int* entrants, i64 round, i64 index, i64 count) {
-    return index >= count ? NOBODY : round ? entrants[index] : index;
+// Rows are counted from `start`. The first round has no list, since all of them enter.
+// A short group leaves some places of the next list to NOBODY.
+__device__ inline int entrant(const int* entrants, i64 index, i64 count) {
+    return index >= count ? NOBODY : entrants ? entrants[index] : index;
 }
 
 template <class T>
 __global__ void __launch_bounds__(GROUP)
-play_round(const Leaf<T>* leaf, i64 start, i64 round, const int* entrants, int* all_winners) {
-    const View<T> a = leaf->a;
-    const i64 count = places<T>(a.m - start, round), first = (i64)blockIdx.x * GROUP;
-    if (first >= count) return;
+play_round(View<T> a, i64 start, const int* entrants, i64 count, int* all_winners) {
+    const i64 first = (i64)blockIdx.x * GROUP;
     const int width = min((i64)STEP<T>, a.n - start);
-    const int row = entrant(entrants, round, first + threadIdx.x, count);
+    const int row = entrant(entrants, first + threadIdx.x, count);
     int* winners = all_winners + blockIdx.x * STEP<T>;
     if (threadIdx.x < STEP<T>) winners[threadIdx.x] = NOBODY;
     Row<T> v = load_row(&a(start + max(row, 0), start), width);
-    if (round == 0 && yields_to_top(a, start, v, row, width)) {
+    if (!entrants && yields_to_top(a, start, v, row, width)) {
         if (row != NOBODY && row < width) winners[row] = row;
         return;
     }
-    const int place = factor_rows(v, row != NOBODY, width, true);
+    const int place = factor_rows(v, row != NOBODY, width);
     if (place != NOBODY) winners[place] = row;
 }
 
@@ -130,7 +101,7 @@ __device__ inline int list_swaps(const int* winners, int width, int* pivots, int
     int winner_at = lane < width ? winners[lane] : NOBODY, own_at = lane;
     for (int k = 0; k < width; ++k) {
         const int pivot = __shfl_sync(~0u, winner_at, k);
-        if (lane == k && pivots) pivots[start + k] = start + pivot;
+        if (lane == k) pivots[start + k] = start + pivot;
         if (winner_at == k) winner_at = pivot;
         own_at = own_at == k ? pivot : own_at == pivot ? k : own_at;
     }
@@ -139,27 +110,25 @@ __device__ inline int list_swaps(const int* winners, int width, int* pivots, int
 
 template <class T>
 __global__ void __launch_bounds__(GROUP)
-play_final(const Leaf<T>* leaf, i64 column, i64 round, const int* entrants) {
+play_final(View<T> a, i64 column, const int* entrants, i64 count, int* pivots) {
     const int start = column;
     __shared__ Row<T> lu[STEP<T>];
     __shared__ int winners[32], destinations[32];
-    const int t = threadIdx.x, width = min((i64)STEP<T>, leaf->a.n - start);
+    const int t = threadIdx.x, width = min((i64)STEP<T>, a.n - start);
     {
-        const View<T> a = leaf->a;
-        const bool search = leaf->pivots;
-        const int row = entrant(entrants, round, t, search ? places<T>(a.m - start, round) : width);
+        const int row = entrant(entrants, t, count);
         Row<T> v = load_row(&a(start + max(row, 0), start), width);
-        const int place = factor_rows(v, row != NOBODY, width, search);
+        const int place = factor_rows(v, row != NOBODY, width);
         // `row` is read again, since holding it would spill: a thread of a full group has only 64 registers.
-        if (place != NOBODY) lu[place] = v, winners[place] = round ? entrants[t] : t;
+        if (place != NOBODY) lu[place] = v, winners[place] = entrants ? entrants[t] : t;
     }
     __syncthreads();
-    if (t < 32) destinations[t] = list_swaps(winners, width, leaf->pivots, start);
+    if (t < 32) destinations[t] = list_swaps(winners, width, pivots, start);
 
     // A thread takes a column of the leaf at a time.
-    const int columns = leaf->a.n;
-    const i64 down = leaf->a.down;
-    T* const top = leaf->a.data + start * down;
+    const int columns = a.n;
+    const i64 down = a.down;
+    T* const top = a.data + start * down;
     for (int first = 0; first < columns; first += blockDim.x) {
         const int j = first + t, run = min((int)blockDim.x, columns - first);
         Row<T> u;
@@ -190,10 +159,12 @@ play_final(const Leaf<T>* leaf, i64 column, i64 round, const int* entrants) {
 
 constexpr int ROWS = 32, AT_ONCE = 4;
 
-// For some rows [a1 a2] whose a1 is a step wide and starts at `start`: l = a1 U11⁻¹, and a2 ← a2 − l U12.
-template <class T, class U>
-__device__ inline void eliminate_rows(View<T> a, View<U> u, int start, bool conjugate) {
+// For the rows [a1 a2] whose a1 is a step wide and starts at `column`: l = a1 U11⁻¹, and a2 ← a2 − l U12.
+template <class T> __global__ void __launch_bounds__(128, 5) eliminate(View<T> u, i64 column) {
     constexpr int W = STEP<T>;
+    const int start = column;
+    const i64 top = min(column + W, u.n) + (i64)blockIdx.x * ROWS;
+    const View<T> a = {u.data + top * u.down, min((i64)ROWS, u.m - top), u.n, u.down, 1};
     __shared__ Row<T> u11[W];
     __shared__ Run<T, W + W / 8> l[ROWS];  // the padding spreads the rows over the banks
     const int t = threadIdx.x, width = min((i64)W, a.n - start), rows = a.m;
@@ -201,7 +172,7 @@ __device__ inline void eliminate_rows(View<T> a, View<U> u, int start, bool conj
         const int i = e / W, j = e % W;
         l[i][j] = i < rows && j < width ? a(i, start + j) : T{};
         if (i < W) {
-            const T entry = i <= j && j < width ? conjugated(u(start + i, start + j), conjugate) : T{};
+            const T entry = i <= j && j < width ? u(start + i, start + j) : T{};
             u11[i][j] = i == j && j < width ? inverse_of(entry) : entry;
         }
     }
@@ -222,7 +193,7 @@ __device__ inline void eliminate_rows(View<T> a, View<U> u, int start, bool conj
     for (int j = start + W + t; j < a.n; j += blockDim.x) {
         Row<T> u12;
 #pragma unroll
-        for (int k = 0; k < W; ++k) u12[k] = conjugated(u(start + k, j), conjugate);
+        for (int k = 0; k < W; ++k) u12[k] = u(start + k, j);
 #pragma unroll 1
         for (int first = 0; first < rows; first += AT_ONCE) {
             T c[AT_ONCE];
@@ -236,25 +207,5 @@ __device__ inline void eliminate_rows(View<T> a, View<U> u, int start, bool conj
                 if (first + r < rows) a(first + r, j) = c[r];
             }
         }
-    }
-}
-
-// This block's rows of `a`, among those from `first` on.
-template <class T> __device__ inline View<T> rows_of_block(View<T> a, i64 first) {
-    first += (i64)blockIdx.x * ROWS;
-    return {a.data + first * a.down, min((i64)ROWS, a.m - first), a.n, a.down, 1};
-}
-
-template <class T> __global__ void __launch_bounds__(128, 5) eliminate(const Leaf<T>* leaf, i64 start) {
-    const View<T> a = leaf->a, mine = rows_of_block(a, min(start + STEP<T>, a.n));
-    if (mine.m > 0) eliminate_rows(mine, a, start, false);
-}
-
-// a ← a U⁻¹ for the upper triangle of `u`, or its conjugate: every step at once, where no row moves.
-template <class T>
-__global__ void __launch_bounds__(128, 5) divide_rows(View<T> a, View<const T> u, i64 conjugate) {
-    for (int start = 0; start < a.n; start += STEP<T>) {
-        eliminate_rows(rows_of_block(a, 0), u, start, conjugate);
-        __syncthreads();
     }
 }

@@ -1,0 +1,177 @@
+// x ← x T⁻¹ for a leaf's upper triangle T and many vectors x, by substitution in FP32.
+//
+// The vectors are the rows of A21, with T = U11, or the columns of A12, with T = L11ᵀ. Each entry can be
+// rounded as it is made, so that the later ones make up for its error. One launch takes both sides, finds
+// their largest entries, and writes them as the operands of the updates that follow.
+
+enum Encoding { PLAIN, HALF, BRAIN };
+
+// An array that receives the results. Entry k of vector v, in the leaf that begins at entry `first`, goes to
+// v vector + k entry + first leaf + p part for each part p. These strides count numbers, or their words.
+struct Target {
+    void* data;
+    i64 vector, entry, leaf, part;
+    i64 turn;  // where i times the entry goes, from there, if this is not zero
+    int encoding, parts, low_part, conjugate;
+    double scale;
+};
+
+template <class T> struct Side {
+    View<const T> x, t;
+    int unit, conjugate;  // of T
+    float coarseness;     // 1.5 · 2^(24 − p) to round to p bits, or zero
+    float least;          // below which the spacing of the rounded numbers stays the same
+    float spread;         // the ratio of the diagonal entries of T beyond which rounding waits until the end
+    unsigned* peak;       // the bits of the largest entry so far, or null
+    i64 count;
+    Target targets[5];
+};
+
+// Adding a number whose last place is the wanted spacing drops the places below that.
+__device__ inline float rounded(float a, float coarseness, float least) {
+    const float large = __fmul_rn(fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000), least), coarseness);
+    return __fadd_rn(__fadd_rn(a, large), -large);
+}
+__device__ inline cfloat rounded(cfloat a, float coarseness, float least) {
+    return {rounded(a.re, coarseness, least), rounded(a.im, coarseness, least)};
+}
+
+template <class T> __device__ inline void write(const Target& target, i64 at, T value) {
+    value = conjugated(value, target.conjugate);
+    if (target.encoding == PLAIN) {
+        ((T*)target.data)[at] = value;
+        return;
+    }
+#pragma unroll
+    for (int turns = 0; turns < sizeof(T) / 4; ++turns, value = times_i(value), at += target.turn) {
+        Word<T> high, low;
+        if (target.encoding == HALF) split<Half>(value, (float)target.scale, high, low);
+        else split<Brain>(value, (float)target.scale, high, low);
+#pragma unroll 1
+        for (int p = 0; p < target.parts; ++p) ((Word<T>*)target.data)[at + p * target.part] = p == target.low_part ? low : high;
+        if (!target.turn) break;
+    }
+}
+
+constexpr int VECTORS = 64, THREADS = 256, STEP = 16;
+
+// Side blockIdx.y has its leaf at entries `first` to `first + columns`, of its vectors from `skipped` on.
+template <class T>
+__global__ void __launch_bounds__(THREADS, 2)
+divide(const __grid_constant__ Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
+    constexpr int W = LEAF<T>, EACH = STEP * W / THREADS;
+    __shared__ T x[W][VECTORS + 1], inverses[W];
+    __shared__ Run<T, W> t[STEP];  // a step's rows of T, beyond the diagonal
+    const Side<T>& side = sides[blockIdx.y];
+    const i64 top = skipped + (i64)blockIdx.x * VECTORS;
+    if (top >= side.x.m) return;
+    const int width = columns, count = min((i64)VECTORS, side.x.m - top);
+    const int v = threadIdx.x % VECTORS, share = threadIdx.x / VECTORS;
+
+    // Each load is issued long before its value is needed.
+    T ahead[EACH];
+    const bool by_rows = side.t.across == 1;
+    const auto place = [=](int e) {  // in a step's rows of T, of the entry e that this thread moves
+        const int at = fresh_thread_index() + e * THREADS;
+        return by_rows ? int2{at / W, at % W} : int2{at % STEP, at / STEP};
+    };
+    const auto fetch = [&](int start) {
+#pragma unroll
+        for (int e = 0; e < EACH; ++e) {
+            const auto [i, j] = place(e);
+            ahead[e] = start + i < j && j < width ? side.t(first + start + i, first + j) : T{};
+        }
+    };
+    fetch(0);
+    const bool by_vectors = side.x.across != 1;
+#pragma unroll 1
+    for (int batch = 0; batch < W * VECTORS / THREADS; batch += 8) {
+        T loaded[8];
+        const auto entry = [=](int e) { return by_vectors ? share + 4 * e : v + e / 16 * 64; };
+        const auto vector = [=](int e) { return by_vectors ? v : share + e % 16 * 4; };
+        if (entry(batch) >= width + STEP) break;
+#pragma unroll
+        for (int e = batch; e < batch + 8; ++e)
+            loaded[e - batch] = vector(e) < count && entry(e) < width ? side.x(top + vector(e), first + entry(e)) : T{};
+#pragma unroll
+        for (int e = batch; e < batch + 8; ++e) x[entry(e)][vector(e)] = loaded[e - batch];
+    }
+
+    unsigned peak = 0;  // as bits, among which NaN is the largest
+    if (const int k = threadIdx.x; k < W) {
+        inverses[k] = k < width && !side.unit ? inverse_of(conjugated(side.t(first + k, first + k), side.conjugate)) : from_real<T>(1.f);
+        if (!(size_of(inverses[k]) > 0)) peak = ~0u >> 1;  // the multipliers of a zero pivot are zero, and show nothing
+    }
+    __syncthreads();
+    float coarseness = side.coarseness;
+    if (share == 0 && coarseness && !side.unit) {
+        unsigned most = 0, least = ~0u;
+        for (int k = threadIdx.x % 32; k < width; k += 32) {
+            const unsigned size = __float_as_uint(size_of(inverses[k]));
+            most = max(most, size), least = min(least, size);
+        }
+        most = warp_maximum(most), least = ~warp_maximum(~least);
+        if (!(__uint_as_float(most) <= side.spread * __uint_as_float(least))) coarseness = 0;
+    }
+#pragma unroll 1
+    for (int start = 0; start < width; start += STEP) {
+#pragma unroll
+        for (int e = 0; e < EACH; ++e) {
+            const auto [i, j] = place(e);
+            t[i][j] = conjugated(ahead[e], side.conjugate);
+        }
+        __syncthreads();
+        fetch(start + STEP);
+        T solved[STEP];
+        if (share == 0 && v < count) {
+#pragma unroll
+            for (int k = 0; k < STEP; ++k) solved[k] = x[start + k][v];
+#pragma unroll
+            for (int k = 0; k < STEP; ++k) {
+                // xₖ = fl((aₖ − Σⱼ xⱼ tⱼₖ) / tₖₖ)
+                const Run<T, STEP> coefficients = (Run<T, STEP>&)t[k][start];
+                x[start + k][v] = solved[k] = rounded(product(solved[k], inverses[start + k]), coarseness, side.least);
+                peak = max(peak, __float_as_uint(extent(solved[k])) & ~0u >> 1);
+#pragma unroll
+                for (int j = k + 1; j < STEP; ++j) solved[j] = less_product(solved[j], solved[k], coefficients[j]);
+            }
+        }
+        __syncthreads();
+        // Four threads share the later entries of each vector.
+        if (v < count && start + STEP < width) {
+#pragma unroll
+            for (int k = 0; k < STEP; ++k) solved[k] = x[start + k][v];
+#pragma unroll 1
+            for (int later = start + STEP + 4 * share; later < width; later += 16) {
+                T rest[4];
+#pragma unroll
+                for (int j = 0; j < 4; ++j) rest[j] = x[later + j][v];
+#pragma unroll
+                for (int k = 0; k < STEP; ++k) {
+                    const Run<T, 4> coefficients = (Run<T, 4>&)t[k][later];
+#pragma unroll
+                    for (int j = 0; j < 4; ++j) rest[j] = less_product(rest[j], solved[k], coefficients[j]);
+                }
+#pragma unroll
+                for (int j = 0; j < 4; ++j) x[later + j][v] = rest[j];
+            }
+        }
+        __syncthreads();
+    }
+
+    peak = warp_maximum(peak);
+    if (side.peak && peak && threadIdx.x % 32 == 0) atomicMax(side.peak, peak);
+#pragma unroll 1
+    for (int number = 0; number < side.count; ++number) {
+        const Target target = side.targets[number];
+        const i64 corner = top * target.vector + first * (target.entry + target.leaf);
+        const auto result = [&](int k, int i) { return rounded(x[k][i], side.coarseness, side.least); };
+        // Neighbouring threads write neighbouring words.
+        if (target.entry == 1) {
+            for (int i = share; i < count; i += 4)
+                for (int k = v; k < width; k += 64) write(target, corner + i * target.vector + k, result(k, i));
+        } else if (v < count) {
+            for (int k = share; k < width; k += 4) write(target, corner + v * target.vector + k * target.entry, result(k, v));
+        }
+    }
+}

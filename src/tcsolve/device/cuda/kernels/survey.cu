@@ -1,0 +1,60 @@
+// The first pass over a matrix, which learns all that is wanted of its rows, and scales and rounds them.
+//
+// A block takes one row of a row-major matrix, or 32 rows of a column-major one, and cuts each into as many
+// parts as its threads allow. Their number is a power of two.
+
+template <class V> struct Findings {
+    double largest, total;  // maxⱼ |aᵢⱼ|, where NaN wins, and Σⱼ |aᵢⱼ|
+    V first, second;        // the products with two vectors
+};
+
+template <class V> __device__ inline Findings<V> merged(Findings<V> p, Findings<V> q) {
+    return {larger(p.largest, q.largest), p.total + q.total, p.first + q.first, p.second + q.second};
+}
+
+// out = diag(rows) a, or its conjugate. Without `rows`, each gets the power of two that brings its largest
+// entry into [½, 1), and is read again while the cache holds it.
+// With `x`, whose three rows are two vectors and the scales of the columns, those are applied too.
+// The two rows of `sizes` and of `products` are merged with the findings.
+template <class Out, class In, class V>
+__global__ void __launch_bounds__(512, 1)
+survey(View<Out> out, View<const In> a, const double* rows, View<const V> x, View<double> sizes, View<V> products,
+       i64 conjugate) {
+    __shared__ Findings<V> partial[512];
+    const int height = blockDim.x, parts = blockDim.y, t = threadIdx.y * height + threadIdx.x;
+    const i64 i = (i64)blockIdx.x * height + threadIdx.x, end = i < a.m ? a.n : 0;
+    const double scale = rows && end ? rows[i] : 0;
+    Findings<V> found = {};
+    for (i64 left = threadIdx.y; left < end; left += 8 * parts) {
+        In entries[8];  // all are on their way before the first is stored
+#pragma unroll
+        for (int s = 0; s < 8; ++s) entries[s] = a(i, min(left + s * parts, end - 1));
+#pragma unroll
+        for (int s = 0; s < 8; ++s) {
+            const i64 j = left + s * parts;
+            if (j >= end) break;
+            const V entry = widen(entries[s]);
+            V scaled = entry * scale;
+            found.largest = larger(found.largest, extent(entry)), found.total += modulus(entry);
+            if (x.data) {
+                found.first = found.first + entry * x(0, j), found.second = found.second + entry * x(1, j);
+                scaled = scaled * (const double&)x(2, j);
+            }
+            if (rows) store(out(i, j), conjugated(scaled, conjugate));
+        }
+    }
+    partial[t] = found;
+    for (int gap = parts / 2; __syncthreads(), gap; gap /= 2)
+        if (threadIdx.y < gap) partial[t] = merged(partial[t], partial[t + gap * height]);
+    found = partial[threadIdx.x];
+    if (threadIdx.y == 0 && end) {
+        sizes(0, i) = larger(sizes(0, i), found.largest), sizes(1, i) += found.total;
+        if (x.data) products(0, i) = products(0, i) + found.first, products(1, i) = products(1, i) + found.second;
+    }
+    if (rows) return;
+    int exponent;
+    frexp(found.largest, &exponent);
+    const double own = ldexp(1.0, min(-exponent, 1023));
+#pragma unroll 4
+    for (i64 j = threadIdx.y; j < end; j += parts) store(out(i, j), conjugated(widen(a(i, j)) * own, conjugate));
+}
