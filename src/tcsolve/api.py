@@ -82,6 +82,7 @@ def solve(
             The most applications of the factors in one attempt.
         leaf : int, optional
             The width of the panels that are factored in FP32; a multiple of 8 keeps products aligned.
+            LU and Cholesky on a GPU round it up to one, and take at most 128 columns, or 64 complex ones.
         truncate : bool, default False
             Make emulated formats truncate their sums, by a model of the A100's Tensor Cores, in place of
             rounding them, and take that card's block sizes. It is slow. It changes nothing on a GPU, nor

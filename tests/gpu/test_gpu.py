@@ -185,6 +185,14 @@ def test_a_matrix_that_does_not_fit_is_streamed(limit, caplog, order, assume_a):
     assert "cuda:0" in repr(solver)
 
 
+@pytest.mark.parametrize("room", [12, 15])
+def test_a_strided_matrix_whose_copy_does_not_fit(cupy, limit, room):
+    a, b = normal(N, N), normal(N)
+    view = cupy.asarray(np.vstack([a, a[:8]]), order="F")[:N]
+    limit(room * N * N)
+    assert_contract(a, tcsolve.factorize(view, precision="fp16").solve(b), b)
+
+
 @pytest.mark.parametrize(("room", "device"), [(11, "cpu"), (19, "cuda:0")])
 def test_a_climb_to_fp64_makes_room_or_finishes_on_the_cpu(limit, caplog, room, device):
     a, b = geometric(N, 1e11), normal(N)

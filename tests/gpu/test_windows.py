@@ -17,6 +17,7 @@ from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.method import Blocking, PhaseTimer
 from tcsolve.factors.scaling import Scaled, Scales
+from tcsolve.factors.windowed import factor_in_windows
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP16, PRECISIONS
 from tcsolve.refinement import backward_error
@@ -120,6 +121,27 @@ def test_without_room_for_the_copy_the_answer_is_the_same(cupy, monkeypatch):
         solvers.append(tcsolve.factorize(cupy.asarray(a), precision="fp16"))
     assert solvers[0].nbytes - solvers[1].nbytes == 2 * a.size
     assert np.array_equal(*(host(solver.solve(b)) for solver in solvers))
+
+
+@pytest.mark.parametrize(("n", "width"), [(300, 128), (300, 24), (300, 64), (800, 128), (1300, 128)])
+def test_no_solve_reads_the_copy_of_a_diagonal_leaf(cupy, n, width):
+    a, b = normal(n, n) + 2 * n * np.eye(n), normal(n)
+    solver = tcsolve.factorize(cupy.asarray(a), precision="fp16", leaf=width)
+    assert_contract(a, solver.solve(b), b)
+    assert (solver._factorization.factors._halves is not None) == (n > 300 or width == 64)
+
+
+@pytest.mark.parametrize("kind", ["CHOLESKY", "PIVOTED"])
+def test_no_copy_of_the_peaks_outlives_its_pinned_memory(cupy, kind):
+    a = np.eye(420, dtype="f") if kind == "CHOLESKY" else reversed_from(130).astype("f")
+    work, lu = (
+        Matrix.single(gpu().empty(a.shape, "f"), gpu()),
+        LU(gpu(), FP16, Blocking(64, 16, own_leaf=True)),
+    )
+    work.local[...] = cupy.asarray(a)
+    assert (factor_in_windows(lu, work, kind, PhaseTimer()) is None) == (kind == "PIVOTED")
+    uploads = [cupy.asarray(np.arange(1.0, 9)) for _ in range(8)]  # through the same pool
+    assert all(host(upload).tolist() == list(range(1, 9)) for upload in uploads)
 
 
 # ---- Guesses that fail

@@ -32,7 +32,10 @@ class PackedB(NamedTuple):
 
 
 class Halves(NamedTuple):
-    """An FP16 copy of triangular factors, outside their diagonal leaves. It holds them times two scales."""
+    """An FP16 copy of triangular factors, which holds them times two scales.
+
+    Their diagonal leaves are left unset, so each has to lie within one diagonal block of a substitution.
+    """
 
     words: Array
     below: float

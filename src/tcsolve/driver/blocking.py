@@ -11,6 +11,7 @@ from tcsolve.driver.cost import Cost
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.method import Blocking, Method
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.triangular import solve_block
 from tcsolve.options import Settings
 from tcsolve.precision import FP16, FP64, Precision
 
@@ -24,9 +25,9 @@ NARROWEST_LEAF = 8  # and the multiple that keeps Tensor Core products aligned
 
 
 def choose_blocking(
-    kind: type[Method], a: Matrix, precision: Precision, settings: Settings, profile: Profile
+    kind: type[Method], a: Matrix, precision: Precision, settings: Settings, profile: Profile, held: int = 0
 ) -> Method:
-    """Return a method of this `kind` that is ready to factor `a`."""
+    """Return a method of this `kind` that is ready to factor `a`. So many bytes are `held` for it already."""
     n, device = min(a.shape), a.device
     has_inexact_sums = precision.tensor_core and precision.name != "int8"
     if settings.truncate and has_inexact_sums and not device.is_gpu:  # a card needs no telling
@@ -45,7 +46,7 @@ def choose_blocking(
         cost = Cost(profile, (n, n), is_complex=a.dtype.kind == "c")
         is_small = cost.factorization(precision) <= _ONE_CALL_CPU_SECONDS
     is_plain = a.comm.size == 1 and not (precision.tensor_core or settings.leaf)
-    if kind.has_one_call and is_small and is_plain and _has_ample_room(whole, a):
+    if kind.has_one_call and is_small and is_plain and _has_ample_room(whole, a, held):
         return whole
 
     leaf = settings.leaf or profile.leaf
@@ -66,16 +67,18 @@ def choose_blocking(
     method: Method = kind(device, precision, Blocking(block, int(leaf), profile.lookahead, False, own_leaf))
     if device.is_gpu and precision.tensor_core and a.comm.size == 1 and n >= _MANY_BLOCKS * block:
         # Every update reads and writes all of A22, and wider blocks halve the number of them.
-        method = _with_room_to_spare(method, a, block=2 * block)
-    return _with_room_to_spare(method, a, keeps_halves=True) if is_windowed and precision is FP16 else method
+        method = _with_room_to_spare(method, a, held, block=2 * block)
+    if is_windowed and precision is FP16 and solve_block(n) % leaf == 0:
+        method = _with_room_to_spare(method, a, held, keeps_halves=True)
+    return method
 
 
-def _with_room_to_spare(method: Method, a: Matrix, **changes: Any) -> Method:
+def _with_room_to_spare(method: Method, a: Matrix, held: int, **changes: Any) -> Method:
     """Change the blocking in a way that takes more memory, if there is plenty."""
     larger = replace(method, blocking=method.blocking._replace(**changes))
-    return larger if _has_ample_room(larger, a) else method
+    return larger if _has_ample_room(larger, a, held) else method
 
 
-def _has_ample_room(method: Method, a: Matrix) -> bool:
-    need = method.workspace(a) + a.local.nbytes
+def _has_ample_room(method: Method, a: Matrix, held: int) -> bool:
+    need = method.workspace(a) + a.local.nbytes - held
     return not a.device.is_gpu or need <= a.device.reclaim(need)

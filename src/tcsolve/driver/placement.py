@@ -108,7 +108,7 @@ class Placement:
         self.matrix = replace(source, local=local, device=device, comm=source.comm.on(device))
         self.profile = _agree_on_profile(device, source.comm)
         self.spare = 0  # bytes of factors that are released before the next are made
-        self._draft: Draft | None = None  # its room is free again too
+        self._draft: Draft | None = None  # which is used or released before factors are made
         self._settings = settings
         self._borrowed = source.local if keep == "borrow" else None
         self._must_copy = keep == "copy" and local is source.local
@@ -128,7 +128,12 @@ class Placement:
         return 0 if self._must_copy or self.matrix.local is self._borrowed else self.matrix.local.nbytes
 
     def choose_method(self, strategy: Strategy) -> Method:
-        return choose_blocking(strategy.method, self.matrix, strategy.precision, self._settings, self.profile)
+        choices = strategy.precision, self._settings, self.profile
+        return choose_blocking(strategy.method, self.matrix, *choices, held=self._draft_bytes)
+
+    @property
+    def _draft_bytes(self) -> int:
+        return self._draft.work.nbytes if self._draft else 0
 
     def scale(self, method: Method, analysis: Analysis) -> Scaled:
         if method.scale not in self._scaled:
@@ -147,8 +152,9 @@ class Placement:
     def _count_bytes(self, strategy: Strategy) -> dict[Mode, int]:
         """Return the free bytes that the device must have now, for each place that A can have."""
         method = self.choose_method(strategy)
-        spare = self.spare + (self._draft.work.nbytes if self._draft else 0)
-        workspace = method.workspace(self.matrix) - min(spare, method.work_bytes(self.matrix))
+        workspace = method.workspace(self.matrix) - min(
+            self.spare + self._draft_bytes, method.work_bytes(self.matrix)
+        )
         size = self.matrix.local.nbytes
         needs: dict[Mode, int] = {"resident": workspace}
         if self.is_streamed or self._must_copy:
@@ -192,17 +198,16 @@ class Placement:
         order: Literal["C", "F"] = "C" if is_row_major(a.local) else "F"
         uploads = self.is_streamed and is_resident
         copy = self.device.xp.empty(a.local.shape, a.dtype, order) if uploads else None
-        if plan:
-            found, draft = survey(a, plan, into=copy)
+        # A copy to the host may need a draft's room, and may change the memory order.
+        if plan and (is_resident or self.is_streamed or not self._must_copy):
+            found, self._draft = survey(a, plan, into=copy)
         else:
-            found, draft = (
-                Findings(a.scan(into=copy) if uploads or stored_maxima is None else stored_maxima),
-                None,
-            )
+            found = Findings(a.scan(into=copy) if uploads or stored_maxima is None else stored_maxima)
         is_finite = np.isfinite(found.row_maxima).all()
-        if problem.check_finite and not is_finite:
-            raise not_finite("a")
-        self._draft = draft if is_finite else None
+        if not is_finite:
+            self._draft = None
+            if problem.check_finite:
+                raise not_finite("a")
         if copy is None and self._must_copy:
             copy = a.local.copy(order) if self.is_streamed or is_resident else to_host(a.local)
         if copy is not None:
@@ -221,7 +226,7 @@ class Placement:
         to_cpu = self.device.is_gpu and not self.find_room_everywhere(strategy)
         moves = to_cpu or (self.find_room(strategy) == "streamed" and not self.is_streamed)
         if moves:
-            local = self.matrix.local
+            local, self._draft = self.matrix.local, None
             if self._borrowed is not None and device_of(self._borrowed) is CPU:
                 local = self._borrowed
             elif not self.is_streamed and local.nbytes > CPU.free_bytes():

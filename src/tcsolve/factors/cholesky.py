@@ -50,7 +50,9 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
         is_lower_stored = a.matrix.part.below is None
         by_rows = not (self.blocking.one_call or is_windowed) or a.stored_by_rows == is_lower_stored
         work = a.take_draft() or a.rounded(self.precision, self.blocking.block, by_rows, lower=True)
-        if is_windowed and (windowed := factor_in_windows(self, work, "CHOLESKY", timer)):
+        if is_windowed:
+            windowed = factor_in_windows(self, work, "CHOLESKY", timer)
+            assert windowed is not None  # only LU guesses
             return CholeskyFactors(work, [], windowed.halves)
         return CholeskyFactors(work, self.factor_work(work, timer))
 

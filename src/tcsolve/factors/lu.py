@@ -68,6 +68,15 @@ class LU(BlockedMethod[LUPanel]):
         return super().workspace(a)
 
     def factor(self, a: Scaled, timer: PhaseTimer) -> "LUFactors":
+        if factors := self._try_to_factor(a, timer):
+            return factors
+        log.debug("pivots from some of the rows left L or U too large, so the pivots come from a tournament")
+        timer.observer.begin(f"{self.precision.name} {self.name}", a.matrix.shape[1])
+        closed = LocalSearches(are_open=False)
+        return LU(self.device, self.precision, self.blocking, self.is_upright, _local=closed).factor(a, timer)
+
+    def _try_to_factor(self, a: Scaled, timer: PhaseTimer) -> "LUFactors | None":
+        """Return None if windows or local searches were tried, and their pivots do not stand."""
         # Row swaps want contiguous rows, and the vendor's routine wants columns.
         # Factoring Âᴴ in place of Â saves a transposing copy.
         by_rows, is_alone = not self.blocking.one_call, a.matrix.comm.size == 1
@@ -76,20 +85,11 @@ class LU(BlockedMethod[LUPanel]):
             self.precision, self.blocking.block, by_rows
         )
         if is_alone and self.blocking.own_leaf and self._local.are_open:
-            if windowed := factor_in_windows(self, work, "PIVOTED" if self.searches else "UNPIVOTED", timer):
-                return LUFactors(work, windowed.order, of_adjoint, windowed.halves)
-        else:
-            factors = LUFactors(work, _order_after(work, self.factor_work(work, timer)), of_adjoint)
-            if not self._local.have_passed or factors.measure_growth() <= most_growth(work.shape[0]):
-                return factors
-            del factors
-        del work
-        log.debug("the factors grew too large, so the pivots come from a tournament")
-        timer.observer.begin(f"{self.precision.name} {self.name}", a.matrix.shape[1])
-        again = LU(
-            self.device, self.precision, self.blocking, self.is_upright, _local=LocalSearches(are_open=False)
-        )
-        return again.factor(a, timer)
+            windowed = factor_in_windows(self, work, "PIVOTED" if self.searches else "UNPIVOTED", timer)
+            return LUFactors(work, windowed.order, of_adjoint, windowed.halves) if windowed else None
+        factors = LUFactors(work, _order_after(work, self.factor_work(work, timer)), of_adjoint)
+        has_grown = self._local.have_passed and not factors.measure_growth() <= most_growth(work.shape[0])
+        return None if has_grown else factors
 
     def factor_leaf(self, columns: Array) -> Array:
         device, width = self.device, columns.shape[1]

@@ -24,7 +24,7 @@ _MOST_MISSES = 3  # in a row, after which no local search is tried
 
 @dataclass
 class LocalSearches:
-    """How they have fared in one factorization."""
+    """How searches among some of the rows, a GPU's windows included, have fared in one factorization."""
 
     are_open: bool = True
     have_passed: bool = False  # any of them

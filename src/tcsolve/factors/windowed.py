@@ -11,6 +11,7 @@ Both the pivots and the scales are guesses, which the largest |l| and |u| confir
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,32 +64,29 @@ def operand_bytes(method: Method, a: Matrix) -> int:
 
 def factor_in_windows(method: Method, work: Matrix, kind: Kind, timer: PhaseTimer) -> Windowed | None:
     """Factor `work` in place. If a guess proves wrong, return None, and `work` is spoilt."""
-    steps, device = _Steps(method, work.local, kind), method.device
-    blocks = spans(0, work.shape[0], method.blocking.block)
-    readings: list[tuple[Array, Any]] = []
-    looks_ahead = method.blocking.lookahead
-    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
-        with timer.timing("panel"):
-            if not (block.start and looks_ahead):
-                steps.factor_top(block)
-            steps.divide(block)
-        readings.append(steps.read_peaks())
-        timer.observer.advance(block.stop - block.start)
-        if following is None:
-            break
-        with timer.timing("update"):
-            top, *others = steps.cut_trailing_matrix(following)
-            steps.update(following.start, [top])
-            # Windows that fail mostly do so at once. Later peaks are read a block late, lest the card idle.
-            if not steps.confirm(*readings[-2:][0]):
-                return None
-            if looks_ahead:
-                device.overlap(
-                    partial(steps.factor_top, following), partial(steps.update, following.start, others)
-                )
-            else:
-                steps.update(following.start, others)
-    return Windowed(steps.order, steps.halves) if steps.confirm(*readings[-1]) else None
+    with closing(_Steps(method, work.local, kind)) as steps:
+        blocks, looks_ahead = spans(0, work.shape[0], method.blocking.block), method.blocking.lookahead
+        for number, (block, following) in enumerate(zip(blocks, [*blocks[1:], None], strict=True)):
+            with timer.timing("panel"):
+                if not (number and looks_ahead):
+                    steps.factor_top(block)
+                steps.divide(block)
+            steps.fetch_peaks()
+            timer.observer.advance(block.stop - block.start)
+            if following is None:
+                break
+            with timer.timing("update"):
+                top, *others = steps.cut_trailing_matrix(following)
+                steps.update(following.start, [top])
+                # Windows that fail mostly do so at once. Later ones are judged late, lest the card idle.
+                if not steps.confirm(max(0, number - 1)):
+                    return None
+                update = partial(steps.update, following.start, others)
+                if looks_ahead:
+                    method.device.overlap(partial(steps.factor_top, following), update)
+                else:
+                    update()
+        return Windowed(steps.order, steps.halves) if steps.confirm(-1) else None
 
 
 class _Steps:
@@ -109,6 +107,7 @@ class _Steps:
         self.order = device.xp.arange(n, dtype=np.int32)
         self._pivots = device.xp.empty(block, np.int32)
         self._peaks = device.xp.zeros(2, np.float32)
+        self._copies: list[tuple[Array, Any]] = []  # of those on the host, each with the event of its arrival
 
         # The scales put the largest entries that `confirm` lets pass just inside FP16's range.
         self._l_scale = self._u_scale = self._precision.left_scale
@@ -235,16 +234,23 @@ class _Steps:
         sides = [side(False, below, lefts, rights)] if self._makes_l else []
         return Division(*sides, *([side(True, beside, rights, lefts)] if self._makes_u else []))
 
-    def read_peaks(self) -> tuple[Array, Any]:
-        """Return the largest |l| and |u| so far, and the event from which they are valid."""
-        return self._device.to_host(self._peaks, wait=False), load_cupy().cuda.get_current_stream().record()
+    def fetch_peaks(self) -> None:
+        """Begin to copy the largest |l| and |u| so far. Cholesky has guessed nothing, and needs none."""
+        if self._kind != "CHOLESKY":
+            peaks = self._device.to_host(self._peaks, wait=False)
+            self._copies.append((peaks, load_cupy().cuda.get_current_stream().record()))
 
-    def confirm(self, peaks: Array, event: Any) -> bool:
-        """Cholesky has nothing to guess: its entries are below 1, or it has broken down."""
-        if self._kind == "CHOLESKY":
+    def confirm(self, number: int) -> bool:
+        """Wait for the peaks up to the block of this number, and return whether the guesses stand."""
+        if not self._copies:
             return True
-        event.synchronize()
+        peaks, arrival = self._copies[number]
+        arrival.synchronize()
         return bool(peaks[0] <= MOST_WINDOWED_MULTIPLIER and peaks[1] <= most_growth(self._n))
+
+    def close(self) -> None:
+        """Pinned memory must not return to its pool while a copy into it is on its way."""
+        self.confirm(-1)
 
     # ---- 3. The update
 

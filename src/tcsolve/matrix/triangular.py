@@ -14,11 +14,12 @@ from tcsolve.matrix.ring import substitute_in_ring
 from tcsolve.precision import is_single
 
 _LEAST_BLOCK, _MOST_BLOCK = 64, 1024  # for few launches, and little room for inverses
+_WIDEST_LEAF = 128
 
 
 def solve_block(n: int) -> int:
-    """The order of the diagonal blocks on one process."""
-    quarter = n // 4 // _LEAST_BLOCK * _LEAST_BLOCK
+    """The order of the diagonal blocks on one process. From n = 512 they hold whole leaves of a GPU."""
+    quarter = n // 4 // _WIDEST_LEAF * _WIDEST_LEAF
     return min(max(_LEAST_BLOCK, quarter), _MOST_BLOCK)
 
 

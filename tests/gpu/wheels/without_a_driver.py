@@ -184,7 +184,7 @@ def compiled(file, names, capability):
 
 def kernels():
     """Each kernel compiles for the oldest and the newest cards, and stays in registers on those between."""
-    oldest = min(a for a in toolkit.binding("NVRTC").getSupportedArchs() if a >= 70)
+    oldest = min(a for a in toolkit.binding("NVRTC").getSupportedArchs() if a >= 60)
     files = dict(instances())
     assert set(files) == {path.stem for path in (ROOT / "src").rglob("*.cu")}
     for file, names in files.items():

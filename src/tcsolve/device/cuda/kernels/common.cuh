@@ -2,6 +2,13 @@
 
 typedef long long i64;
 
+#if __CUDA_ARCH__ >= 700
+#define IN_PLACE const __grid_constant__  // a parameter that is indexed where it is, with no copy for each thread
+#else
+#define IN_PLACE const
+#define __nanosleep(time)
+#endif
+
 template <class R> struct __align__(2 * sizeof(R)) Complex { R re, im; };
 typedef Complex<float> cfloat;
 typedef Complex<double> cdouble;

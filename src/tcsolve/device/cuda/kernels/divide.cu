@@ -58,7 +58,7 @@ constexpr int VECTORS = 64, THREADS = 256, STEP = 16;
 // Side blockIdx.y has its leaf at entries `first` to `first + columns`, of its vectors from `skipped` on.
 template <class T>
 __global__ void __launch_bounds__(THREADS, 2)
-divide(const __grid_constant__ Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
+divide(IN_PLACE Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
     constexpr int W = LEAF<T>, EACH = STEP * W / THREADS;
     __shared__ T x[W][VECTORS + 1], inverses[W];
     __shared__ Run<T, W> t[STEP];  // a step's rows of T, beyond the diagonal

@@ -94,7 +94,7 @@ template <class V, int K> __device__ inline V collect(V (&sums)[4][K], bool by_r
 // `scratch` has room for four such blocks of vectors. `flags` is zero, with one for each block and one more.
 template <class E, class T, class V, int K>
 __global__ void __launch_bounds__(256, K <= 2 && sizeof(V) == 8 ? 2 : 1)
-substitute(const __grid_constant__ Run<Triangle<E, T>, 2> triangles, View<const V> b, const int* gather, View<V> out,
+substitute(IN_PLACE Run<Triangle<E, T>, 2> triangles, View<const V> b, const int* gather, View<V> out,
            const int* scatter, V* scratch, int* flags) {
     __shared__ int ticket;
     if (threadIdx.x == 0) ticket = atomicAdd(flags + gridDim.x, 1);

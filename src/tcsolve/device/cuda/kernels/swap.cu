@@ -13,7 +13,7 @@ __device__ inline int origin(const int* pivots, int count, int row) {
 
 // For i from `begin` to `end`, swap rows i and all_pivots[i] ≥ i.
 template <class Unit>
-__global__ void swap_rows(const __grid_constant__ Run<View<Unit>, 4> matrices, const int* all_pivots, i64 begin, i64 end) {
+__global__ void swap_rows(IN_PLACE Run<View<Unit>, 4> matrices, const int* all_pivots, i64 begin, i64 end) {
     const View<Unit> a = matrices[blockIdx.y];
     if ((i64)blockIdx.x * 32 >= a.n) return;
     __shared__ int pivots[CHUNK], source[CHUNK], refill[CHUNK];
