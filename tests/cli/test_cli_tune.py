@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tcsolve.device import gpu
+
 TUNE = "tune", "--device", "cpu", "--budget", "0.5"
 OTHER = {"another card": {"settings": {"block": 4096, "from a later release": 1}}}
 
@@ -89,3 +91,14 @@ main()"""
     out, _ = shell.run(*TUNE, program=(sys.executable, "-c", code), ranks=3)
     assert list(json.loads(profile.read_text())["devices"]) == ["kind 0", "kind 1"]
     assert out.count("Gaussian systems on") == 2
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_tuned_over_a_profile_with_settings_that_are_gone(shell, profile):
+    settings = {"inverses": False, "graphs": False, "own_column": 1.3, "block": 512}
+    write(profile, json.dumps({"format_version": 1, "devices": {gpu().kind(): {"settings": settings}}}))
+    out, err = shell.run("info")
+    assert ("block 512" in out, err) == (True, "")
+    shell.run("tune", "--device", "cuda", "--budget", "1")
+    tuned = json.loads(profile.read_text())["devices"][gpu().kind()]["settings"]
+    assert "graphs" not in tuned and 0 < tuned["own_column"] != 1.3
