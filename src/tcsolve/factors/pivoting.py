@@ -55,20 +55,17 @@ def search_locally(method: BlockedMethod[Any], columns: Columns) -> Steps[Array 
         pivots = device.to_device(columns.rows_at(0).astype(np.int32))[method.factor_columns(local)]
     yield columns.down(u11, pivots)
 
-    # The rank that has searched all of its rows has only a zero pivot to fear.
-    passes, unsearched = (
-        True,
-        columns.below if method.blocking.own_leaf or not columns.has_diagonal else local[:0],
-    )
+    passes, in_windows = True, method.blocking.own_leaf
     if columns.has_diagonal:
         passes = bool(device.to_host(abs(u11.diagonal()).min()) >= np.finfo(u11.dtype).tiny)
     else:
         # L21 = A21 U11⁻¹
         method.divide_rows(local, u11)
-    if passes and unsearched.size:
-        most = device.xp.zeros(len(unsearched))
-        device.row_maxima(unsearched, None, most)
-        limit = MOST_WINDOWED_MULTIPLIER if method.blocking.own_leaf else _MOST_MULTIPLIER
+    # Only rows that took no part in the search can have large multipliers.
+    if passes and columns.below.size and (in_windows or not columns.has_diagonal):
+        most = device.xp.zeros(len(columns.below))
+        device.row_maxima(columns.below, None, most)
+        limit = MOST_WINDOWED_MULTIPLIER if in_windows else _MOST_MULTIPLIER
         passes = bool(device.to_host(most.max()) <= limit)
     yield Exchange(objects=not passes)
     if columns.a.comm.has_objection:
