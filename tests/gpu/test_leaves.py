@@ -321,5 +321,5 @@ def test_our_leaf_needs_at_most_one_more_application_than_partial_pivoting(cupy,
 def test_and_so_on_the_public_matrices(cupy, monkeypatch, name):
     ours, partial = applications(cupy, monkeypatch, read_matrix(name))
     if name == "bcsstk13" and ours - partial == 2:
-        pytest.xfail("a known miss: two more applications, as docs/contract.md says")
+        pytest.xfail("a known miss: two more applications, as docs/performance.md says")
     assert ours <= partial + 1
