@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import platform
 import sys
 from pathlib import Path
@@ -86,3 +87,8 @@ def host_memory() -> int:
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+def core_count() -> int:
+    """Return how many cores this process may use now."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

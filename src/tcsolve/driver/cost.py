@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tcsolve.device.cuda.leaf import WIDEST_LEAF
 from tcsolve.device.profile import Profile
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.lu import LU
@@ -14,7 +15,6 @@ _OF_MAXITER = 0.7  # a format is tried only if it is expected to need at most th
 _LEAST_APPLICATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
 _GAUSSIAN_WEIGHT = 0.07  # times the order
 _SET_UP = 3  # the calls before and after our kernels take as long as those of so many applications
-_OWN_LEAF = 128  # the most columns that our kernels take at once
 
 
 class Cost(NamedTuple):
@@ -48,7 +48,7 @@ class Cost(NamedTuple):
             products *= natively + (1 - natively) * profile.fp64 / profile.int8
         if not precision.tensor_core:
             return products + panels
-        leaf = min(profile.leaf, _OWN_LEAF) if is_own else profile.leaf
+        leaf = min(profile.leaf, WIDEST_LEAF) if is_own else profile.leaf
         leaves = self._seconds(m * n * leaf, profile.fp32 / 4)  # narrow calls reach a quarter
         # These scale, swap and transpose, and pack each part. Our kernels pack as they divide.
         passes = self.reads(30 + 10 * precision.parts if is_own else 60 + 10 * precision.parts)
@@ -68,13 +68,11 @@ class Cost(NamedTuple):
         if self.is_dominant:
             return _LEAST_APPLICATIONS
         n = self.shape[1]
-        if (
-            precision.roundoff >= FP16.roundoff and not self.method.has_one_call
-        ):  # QR rounds only its operands
+        if precision.roundoff < FP16.roundoff:
+            return 6 + n / 8192
+        if not self.method.has_one_call:  # QR rounds only its operands
             return float(30 * (n / 4096) ** 0.55)
-        if precision.roundoff >= FP16.roundoff:
-            return float(_LEAST_APPLICATIONS + _PER_WEIGHT * (_GAUSSIAN_WEIGHT * n) ** _POWER)
-        return 6 + n / 8192
+        return float(_LEAST_APPLICATIONS + _PER_WEIGHT * (_GAUSSIAN_WEIGHT * n) ** _POWER)
 
     def expected_applications(self, precision: Precision, native: Precision) -> float:
         """The native precision of the data needs a check but no refinement."""

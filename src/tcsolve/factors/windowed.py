@@ -24,6 +24,7 @@ from tcsolve.device.cuda.leaf import WINDOW, Division, Kind, Side, Target
 from tcsolve.device.layout import ALIGNMENT, is_row_major, round_up, spans
 from tcsolve.device.operands import WORDS, Halves
 from tcsolve.factors.method import Method, PhaseTimer
+from tcsolve.factors.scaling import ROW_MULTIPLE
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP16
 
@@ -130,7 +131,7 @@ class _Steps:
 
         self._words = self.halves = None
         if method.blocking.keeps_halves:
-            self._words = device.empty((n, padded), WORDS[work.dtype.char], 64)
+            self._words = device.empty((n, padded), WORDS[work.dtype.char], ROW_MULTIPLE)
             words = self._words[:, :n]
             self.halves = Halves(words if self._makes_l else words.T, self._l_scale, self._u_scale)
 

@@ -6,6 +6,7 @@ from functools import partial
 from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.device.cpu.substitution import Substitution
+from tcsolve.device.cuda.leaf import WIDEST_LEAF
 from tcsolve.device.cuda.substitution import Sweep
 from tcsolve.device.layout import is_row_major, spans
 from tcsolve.device.operands import Halves
@@ -14,12 +15,11 @@ from tcsolve.matrix.ring import substitute_in_ring
 from tcsolve.precision import is_single
 
 _LEAST_BLOCK, _MOST_BLOCK = 64, 1024  # for few launches, and little room for inverses
-_WIDEST_LEAF = 128
 
 
 def solve_block(n: int) -> int:
     """The order of the diagonal blocks on one process. From n = 512 they hold whole leaves of a GPU."""
-    quarter = n // 4 // _WIDEST_LEAF * _WIDEST_LEAF
+    quarter = n // 4 // WIDEST_LEAF * WIDEST_LEAF
     return min(max(_LEAST_BLOCK, quarter), _MOST_BLOCK)
 
 

@@ -1,6 +1,5 @@
 """The host, through SciPy's BLAS and LAPACK."""
 
-import os
 import platform
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from tcsolve.device.base import Device
 from tcsolve.device.cpu import compensated, emulation, fortran
 from tcsolve.device.cpu.threads import blas_threads, share_out
 from tcsolve.device.cpu.truncation import truncated_product
-from tcsolve.device.discovery import host_memory, is_cupy, processor
+from tcsolve.device.discovery import core_count, host_memory, is_cupy, processor
 from tcsolve.device.layout import describe, diag, is_row_major, spans, strips, trans, uplo
 from tcsolve.device.operands import PackedB
 from tcsolve.device.profile import for_host
@@ -24,7 +23,7 @@ _FEW = 3  # up to this many vectors, a level-2 call for each beats one level-3 c
 _SERIAL_DOT = 8192  # OpenBLAS does a dot product of this length on one thread
 _TILE = 256  # the order of the squares in which a copy changes the memory order, within the cache
 _SWAP_ENTRIES, _LEAST_SWAP_WIDTH = 2**18, 64  # rows move through a temporary that small, in runs that long
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CORES = core_count()
 _CACHED_BYTES = 3 * 2**20 * max(2, _CORES)
 Cuts = Sequence[tuple[slice, slice]]
 

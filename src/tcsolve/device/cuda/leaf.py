@@ -15,14 +15,15 @@ from tcsolve.precision import FP32, Precision, most_spread
 Kind = Literal["PIVOTED", "UNPIVOTED", "CHOLESKY"]
 # These are the constants of the kernels.
 WINDOW = 256  # rows, among which the pivots of a leaf are found
-_LEAF_BYTES, _WINDOW_THREADS, _VECTORS, _MOST_TARGETS = 512, 512, 64, 5
+WIDEST_LEAF = 128  # real columns
+_WINDOW_THREADS, _VECTORS, _MOST_TARGETS = 512, 64, 5
 _TARGET, _SIDE = struct.Struct("6q4id"), struct.Struct("10q2i3f2q")
 _PLAIN, _HALF, _BRAIN = range(3)
 
 
 def widest(dtype: DType) -> int:
     """Return how many columns of FP32 factors the kernels take at once: 128, or 64 complex ones."""
-    return _LEAF_BYTES // dtype.itemsize
+    return WIDEST_LEAF // 2 if dtype.kind == "c" else WIDEST_LEAF
 
 
 def factor_window(a: Array, kind: Kind, span: slice, pivots: Array | None = None) -> None:

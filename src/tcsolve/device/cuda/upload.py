@@ -1,7 +1,6 @@
 """Move a host matrix to a GPU in pinned chunks, each copied while the one before it is used."""
 
 import math
-import os
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,7 +10,7 @@ import numpy as np
 
 from tcsolve.arrays import Array, CupyArray, DType
 from tcsolve.device.base import Piece
-from tcsolve.device.discovery import load_cupy
+from tcsolve.device.discovery import core_count, load_cupy
 from tcsolve.device.layout import is_row_major, spans
 
 _CHUNKS = 32  # enough that the first, which nothing hides, is a small part of the whole
@@ -44,7 +43,7 @@ def staged(a: Array, staging: Array) -> Generator[tuple[slice, Array], None, Non
     No thread writes while this is suspended, and an exception waits for them all. Should a second interrupt
     cut that wait short, their views still keep the memory from returning to its pool.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     with ThreadPoolExecutor(max(1, cores - 1), "tcsolve-upload") as pool:  # it starts threads on demand
         for number, rows in enumerate(spans(0, len(a), staging.shape[1])):
             chunk = staging[number % 2, : rows.stop - rows.start]
