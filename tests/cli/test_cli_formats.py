@@ -11,10 +11,9 @@ import scipy.io
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
-from tcsolve.io.errors import InputError
-from tcsolve.io.reading import read
+from tcsolve.io.errors import InputError, OutputError
 from tcsolve.io.source import Source
-from tcsolve.io.text.records import Hints
+from tcsolve.io.system import readings
 from tcsolve.io.writing import write
 
 h5py = pytest.importorskip("h5py")
@@ -24,7 +23,7 @@ OUTPUTS = ["npy", "npz", "mat", "h5", "mtx", "mtx.gz", "csv", "tsv", "txt", "csv
 
 
 def read_file(path):
-    return read(Source(path, "A"), Hints()).values
+    return readings(Source(path, "b"), {})[0].load()
 
 
 def save_matlab_7_3(path, a):
@@ -222,10 +221,57 @@ def test_bad_files_are_refused_with_their_cause(shell):
         "absent.npy": "No such file",
         ".": "a folder",
     }
-    results = shell.batch([job | {"a": a, "output": f"x{i}.npy"} for i, a in enumerate(causes)], status=1)
+    np.save(shell / "long.npy", np.ones(huge[0], bool))
+    jobs = [job | {"a": a, "output": f"x{i}.npy"} for i, a in enumerate(causes)]
+    sides = {"huge.h5": "long.npy", "many.mtx": "pair.npy"}  # so that the shapes agree
+    np.save(shell / "pair.npy", np.ones(2))
+    results = shell.batch([job | {"b": sides.get(job["a"], job["b"])} for job in jobs], status=1)
     for result, (name, cause) in zip(results, causes.items(), strict=True):
         assert name.partition(":")[0] in result["error"]
         assert cause in result["error"]
         assert result["error_type"] == "InputError"
     assert not (shell / "unpickled").exists()
     assert not list(shell.folder.glob("x*"))
+
+
+CONTAINERS = {
+    "h5": save_hdf5,
+    "npz": lambda path, **arrays: np.savez(path, **arrays),
+    "mat": lambda path, **arrays: scipy.io.savemat(path, arrays),
+}
+
+
+def test_a_file_with_other_content_is_refused_before_any_work(shell):
+    job, x = shell.system(), np.ones(12)
+    for suffix, save in CONTAINERS.items():
+        save(shell / f"more.{suffix}", x=x, mesh=x)
+        save(shell / f"other.{suffix}", mesh=x)
+        save(shell / f"own.{suffix}", x=x)
+        (shell / f"empty.{suffix}").touch()
+    save_hdf5(shell / "group.h5", **{"x/mesh": x})
+    save_hdf5(shell / "annotated.h5", x=x)
+    with h5py.File(shell / "annotated.h5", "a") as file:
+        file.attrs["author"] = "me"
+    scipy.io.savemat(shell / "struct.mat", {"x": {"mesh": x}})
+    (shell / "octave.mat").write_text("# Created by Octave\n# name: mesh\n1\n")
+    (shell / "notes").write_text('{"mesh": 1}')
+    kept = {path: path.read_bytes() for path in shell.folder.iterdir() if path.stem not in ("own", "empty")}
+
+    names = [path.name for path in kept if path.suffix[1:] in CONTAINERS]
+    jobs = [job | {"a": "absent.npy", "output": name} for name in names] + [job | {"save_factors": "notes"}]
+    good = [job | {"output": f"{stem}.{suffix}"} for stem in ("own", "empty") for suffix in CONTAINERS]
+    results = shell.batch(jobs + good, status=1)
+    assert all("will not overwrite" in result["error"] for result in results[: len(jobs)])
+    assert all(result["status"] == "ok" for result in results[len(jobs) :])
+    for flag in "--report", "--save-factors":
+        assert "will not overwrite" in shell.error("solve", "a.npy", "b.npy", "-o", "x.npy", flag, "more.h5")
+    assert kept == {path: path.read_bytes() for path in kept}
+    assert not (shell / "x.npy").exists()
+
+
+def test_arrays_that_arrive_during_the_solve_are_kept(tmp_path):
+    np.savez(tmp_path / "x.npz", mesh=np.ones(3))
+    with pytest.raises(OutputError, match="will not overwrite"):
+        write(tmp_path / "x.npz", np.ones(3))
+    assert [path.name for path in tmp_path.iterdir()] == ["x.npz"]
+    assert list(np.load(tmp_path / "x.npz")) == ["mesh"]

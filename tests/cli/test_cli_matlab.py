@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from tcsolve.io.errors import InputError
 from tcsolve.io.source import Source
-from tcsolve.io.system import SystemReader
+from tcsolve.io.system import readings
 
 A, B = np.array([[2.0, 1], [5, 3]]), np.array([[4.0], [11]])
 PROBLEM = {"name": "demo", "A": scipy.sparse.csc_array(A), "id": np.ones((1, 1)), "b": B, "aux": {"A": 2 * A}}
@@ -63,8 +63,11 @@ def matlab_object(name, kind):
     return array_element(17, name, None, element(1, b"MCOS"), element(1, kind), pointer)
 
 
-def matrix(path, name=""):
-    return SystemReader().matrix(Source.parse(path.name + name, "A", path.parent))
+def matrix(path, name="", role="A"):
+    (reading,) = readings(Source.parse(path.name + name, role, path.parent), {})
+    array = reading.load()
+    assert array.shape == reading.shape
+    return array
 
 
 @pytest.fixture(params=[scipy.io.savemat, save_7_3], ids=["7", "7.3"])
@@ -79,14 +82,14 @@ def saved(request, tmp_path):
 def test_a_struct_gives_its_fields_a_and_b(saved):
     path = saved(Problem=PROBLEM)
     assert_array_equal(matrix(path), A, strict=True)
-    assert_array_equal(SystemReader().right_side(Source(path, "b"), A.shape), B, strict=True)
+    assert_array_equal(matrix(path, role="b"), B, strict=True)
     assert_array_equal(matrix(path, ":Problem.A"), A)
     assert_array_equal(matrix(path, ":Problem.aux.A"), 2 * A)
 
 
 def test_a_missing_or_doubtful_field_is_not_guessed(saved):
     with pytest.raises(InputError, match=r"no array 'b'; it holds Problem\.A, Problem\.id"):
-        SystemReader().right_side(Source(saved(Problem={"A": A, "id": B}), "b"), A.shape)
+        matrix(saved(Problem={"A": A, "id": B}), role="b")
     with pytest.raises(InputError, match=r"it holds K, Problem\.A\. Choose one"):
         matrix(saved(K=A, Problem=PROBLEM))
 

@@ -3,16 +3,18 @@
 import bz2
 import gzip
 import lzma
+import re
 import sys
-from pathlib import Path
+import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from texts import read_matrix, read_system, source
 
 from tcsolve.io.errors import InputError
 from tcsolve.io.source import Source
-from tcsolve.io.system import SystemReader
+from tcsolve.io.system import readings
 
 A = np.array([[4, 1.5, 0.25], [1.125, 5000.75, -2], [0.5, 1234.5, 6]])
 CLEAN = "4,1.5,0.25\n1.125,5000.75,-2\n0.5,1234.5,6\n"
@@ -94,13 +96,13 @@ REFUSED = {
     "1,1,7\n,2,3\n4,5,6\n": "line 2, column 1: the cell is empty",
     "1,2,3\n\n4,5,\n7,8,9\n": "line 3, column 3: the cell is empty",
     "\t1\t2\n3\t\t4\n5\t6\t\n": "line 2, column 2: the cell is empty",
-    "x,y,z\n1,2,\n4,5,\n": "line 2, column 3: the cell under 'z' is empty",
+    "x,y,z\n1,2,\n4,5,\n": "line 3, column 3: the cell under 'z' is empty",
     "1,2,3\n4,5\n7,8,9\n": "line 2: the row has 2 values, but other rows have 3",
-    "1 2\n4 5 6\n7 8 9\n": "line 1: the row has 2 values",
+    "1 2\n4 5 6\n4 8 7\n": "line 1: the row has 2 values",
     "1;2;3\n4;5;6\n7;8;9;0\n": "line 3: the row has 4 values",
-    "1,2\n3\n": "line 2: the row has 1 value,",
-    "about 4,1,2\n1,2,3\n4,5,6\n": "line 1, column 1: 'about 4' is not a number",
-    "x 1 2\n1 2 3\n4 5 6\n": "line 1, column 1: 'x' is not a number",
+    "1;2\n3\n": "line 2: the row has 1 value,",
+    "about 4,1,2\n3,2,3\n3,5,6\n": "line 1, column 1: 'about 4' is not a number",
+    "x 1 2\n3 2 3\n3 5 6\n": "line 1, column 1: 'x' is not a number",
     "#DIV/0!,1,2\n1,2,3\n4,5,6\n": "line 1, column 1: '#DIV/0!'",
     "1 2\n3 #N/A\n": "line 2, column 2: '#N/A'",
     "n/a\n1\n2\n": "line 1, column 1: 'n/a'",
@@ -113,8 +115,6 @@ REFUSED = {
     "1,5;2\n3;4.5\n": "line 2: '4.5' and '1,5' on line 1 have different decimal marks",
     "1,5;2\n3;4.500\n": "line 2: '4.500' may be a fraction or thousands",
     '1,"2,500"\n3,4\n': "line 1: '2,500' may be a fraction or thousands",
-    "0,1,2\n4,1,2\n1,5,2\n0,1,6\n": "line 1: this may be a row, or a header",
-    "i,x,y,z\n1,4,1,2\n2,1,5,2\n3,0,1,6\n": "line 2, column 1: this column may hold values or row numbers",
     "1\t\t3\n4\t\t6\n7\t\t9\n": "line 1, column 2: the cell is empty",
     "1.5,2.5\n3.5 4.5\n5.5 6.5\n": "line 1: the row has 1 value",
     "A =\n  1.0e+03 *\n  1 2\n  3 4\n": "line 2, column 2: .* scale factor",
@@ -125,20 +125,13 @@ REFUSED = {
 }
 
 
-def source(folder, content, role="A"):
-    path = Path(folder, f"{role}.csv")
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Source(path, role)
-
-
-def read_b(folder, b, a=CLEAN, decimal=None):
-    reader = SystemReader(decimal)
-    return reader.right_side(source(folder, b, "b"), reader.matrix(source(folder, a)).shape)
+def read_b(folder, b, a=CLEAN, **flags):
+    return read_system(folder, a, b, **flags)[1]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variant_has_the_same_numbers(tmp_path, name):
-    assert_array_equal(SystemReader().matrix(source(tmp_path, VARIANTS[name])), A, strict=True)
+    assert_array_equal(read_matrix(tmp_path, VARIANTS[name], 3), A, strict=True)
 
 
 def test_the_command_gives_the_same_bits_for_every_variant(shell):
@@ -156,7 +149,7 @@ def test_the_command_gives_the_same_bits_for_every_variant(shell):
 @pytest.mark.parametrize("content", REFUSED)
 def test_doubtful_text_is_refused_by_line(tmp_path, content):
     with pytest.raises(InputError, match=f"A.csv: {REFUSED[content]}"):
-        SystemReader().matrix(source(tmp_path, content))
+        read_matrix(tmp_path, content, len(re.findall(r"(?m)^.*(\d|n/a).*$", content)))
 
 
 @pytest.mark.parametrize(
@@ -164,7 +157,7 @@ def test_doubtful_text_is_refused_by_line(tmp_path, content):
     [
         ("4,1\n2,3\n", [[4, 1], [2, 3]]),
         ("0,1\n1.5,2.5\n", [[0, 1], [1.5, 2.5]]),
-        ("t y\n1 5\n2 7\n3 9\n", [[1, 5], [2, 7], [3, 9]]),
+        ("t y\n1 5\n2 7\n4 9\n", [[1, 5], [2, 7], [4, 9]]),
         ("1,250;2,000\n3,000;4,500\n", [[1.25, 2], [3, 4.5]]),
         ("7", [[7]]),
         ("4.5\r\n1.1", [[4.5], [1.1]]),
@@ -176,64 +169,85 @@ def test_doubtful_text_is_refused_by_line(tmp_path, content):
     ],
 )
 def test_small_cases(tmp_path, content, expected):
-    assert_array_equal(SystemReader().matrix(source(tmp_path, content)), expected)
+    assert_array_equal(read_matrix(tmp_path, content, len(expected)), expected)
 
 
 @pytest.mark.parametrize(
-    ("b", "a", "decimal"),
+    ("b", "a", "flags"),
     [
-        ("1.5\n2.25\n3.5\n", CLEAN, None),
-        ("1.5,2.25,3.5", CLEAN, None),
-        ("b\n1.5,\n2.25,\n3.5,\n", CLEAN, None),
-        ("0\n1.5\n2.25\n3.5\n", CLEAN, None),
-        (",0\n0,1.5\n1,2.25\n2,3.5\n", CLEAN, None),
-        ("1,5;2,25;3,5", CLEAN, None),
-        ("1,5;\n2,25;\n3,5;\n", CLEAN, None),
-        ("Last\n1,5\n2,25\n3,5\n", GERMAN, None),
-        ("1,5\n2,25\n3,5\n", "1 0 0\n0 1 0\n0 0 1\n", "comma"),
+        ("1.5\n2.25\n3.5\n", CLEAN, {}),
+        ("1.5,2.25,3.5", CLEAN, {}),
+        ("b\n1.5,\n2.25,\n3.5,\n", CLEAN, {}),
+        ("0\n1.5\n2.25\n3.5\n", CLEAN, {}),
+        (",0\n0,1.5\n1,2.25\n2,3.5\n", CLEAN, {}),
+        ("1,5;2,25;3,5", CLEAN, {}),
+        ("1,5;\n2,25;\n3,5;\n", CLEAN, {}),
+        ("Last\n1,5\n2,25\n3,5\n", GERMAN, {"decimal": "comma"}),
+        ("1,5\n2,25\n3,5\n", CLEAN, {"decimal": "b=comma"}),
     ],
 )
-def test_vectors(tmp_path, b, a, decimal):
-    assert_array_equal(read_b(tmp_path, b, a, decimal), np.array([1.5, 2.25, 3.5]), strict=True)
+def test_vectors(tmp_path, b, a, flags):
+    assert_array_equal(read_b(tmp_path, b, a, **flags), np.array([1.5, 2.25, 3.5]), strict=True)
 
 
-def test_one_comma_a_line_is_read_in_the_light_of_a(tmp_path):
-    b, silent = "1,5\n2,25\n3,5\n", "1 0 0\n0 1 0\n0 0 1\n"
-    assert_array_equal(read_b(tmp_path, b), [[1, 5], [2, 25], [3, 5]])
-    assert_array_equal(read_b(tmp_path, "1,5\n2\n3,5\n", silent), [1.5, 2, 3.5])
+def test_one_comma_a_line_needs_proof(tmp_path):
+    assert_array_equal(read_b(tmp_path, "1,5\n2\n3,5\n", GERMAN), [1.5, 2, 3.5])
+    assert_array_equal(read_b(tmp_path, "1,5\n2,05\n3,5\n"), [1.5, 2.05, 3.5])
+    assert_array_equal(read_b(tmp_path, "f,g\n1,5\n4,25\n3,5\n", GERMAN), [[1, 5], [4, 25], [3, 5]])
     assert_array_equal(read_b(tmp_path, "1,5", "1 0\n0 1\n"), [1, 5])
-    with pytest.raises(InputError, match=r"line 1: '1,5' may be one number or two; pass --decimal"):
-        read_b(tmp_path, b, silent)
+    for a, b in [(CLEAN, "1,5\n4,25\n3,5\n"), (GERMAN, "1,5\n4,25\n3,5\n"), (CLEAN, "1,5\n4\n3,5\n")]:
+        with pytest.raises(InputError, match=r"b.csv, line 1: .*--decimal b=point.*--decimal b=comma"):
+            read_b(tmp_path, b, a)
+    with pytest.raises(InputError, match=r"line 1: '2.500' may be a fraction or thousands"):
+        read_b(tmp_path, "2.500\n1.250\n750\n", GERMAN)
 
 
 def test_content_and_not_the_suffix_tells_the_compression(tmp_path):
     (tmp_path / "a.csv.gz").write_text(CLEAN)
-    assert_array_equal(SystemReader().matrix(Source(tmp_path / "a.csv.gz", "A")), A)
+    (reading,) = readings(Source(tmp_path / "a.csv.gz", "A"), {})
+    assert_array_equal(reading.load(), A)
 
 
-def test_text_that_unpacks_beyond_the_memory_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("tcsolve.io.decoding.host_memory", lambda: 10_000)
-    with pytest.raises(InputError, match="too large for the free memory"):
-        SystemReader().matrix(source(tmp_path, gzip.compress(CLEAN.encode() * 1000)))
+@pytest.mark.parametrize(("shape", "form"), [((500, 500), "%d"), ((50_000, 3), "%d"), ((100, 900), "%d.5")])
+def test_text_takes_at_most_eight_times_its_size(tmp_path, shape, form):
+    read_matrix(tmp_path, CLEAN, 3)  # the libraries are loaded
+    values = np.random.default_rng(0).integers(10, 100, shape)
+    np.savetxt(tmp_path / "A.csv", values, form, ",")
+    tracemalloc.start()
+    try:
+        a = readings(Source(tmp_path / "A.csv", "A"), {})[0].load()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(a.astype(int), values)
+    assert peak <= 8 * (tmp_path / "A.csv").stat().st_size
+
+
+@pytest.mark.parametrize("content", [CLEAN * 1000, "1," * 1000, "1,2,3\n" * 299 + "1j,2,3\n"])
+def test_text_that_unpacks_beyond_the_memory_is_refused(tmp_path, monkeypatch, content):
+    for module in "lines", "table":
+        monkeypatch.setattr(f"tcsolve.io.text.{module}.host_memory", lambda: 12_000)
+    with pytest.raises(InputError, match="for the free memory"):
+        read_matrix(tmp_path, gzip.compress(content.encode()), content.count("\n") or 1)
 
 
 def test_the_command_starts_without_the_libraries_for_text(shell):
-    code = "import sys; sys.modules.update(xopen=None, charset_normalizer=None)"
+    code = "import sys; sys.modules.update(xopen=None, chardet=None, xxhash=None)"
     code += "; from tcsolve.cli import main; main()"
     assert "check" in shell.run("check", "--help", program=(sys.executable, "-c", code))[0]
 
 
 def test_a_mismatch_tells_what_was_skipped(tmp_path):
-    with pytest.raises(InputError, match=r"b needs 3 rows, .* shape \(2,\); b.csv: skipped line 1"):
+    with pytest.raises(InputError, match=r"b needs 3 rows, .* shape \(2, 1\); b.csv: skipped line 1"):
         read_b(tmp_path, "one\n2\n3\n")
-    with pytest.raises(InputError, match="its line 2 holds no value"):
+    with pytest.raises(InputError, match="a blank line is no row"):
         read_b(tmp_path, "1\n\n3\n")
 
 
 def test_a_closing_delimiter_that_may_be_an_empty_column_is_noted(tmp_path):
-    reader = SystemReader()
-    assert reader.matrix(source(tmp_path, "1,2,\n3,4,\n5,6,\n")).shape == (3, 2)
-    assert reader.notes == ["A.csv: skipped column 3 as empty, so the matrix is not square"]
+    a, _, notes = read_system(tmp_path, "1,2,\n3,4,\n5,6,\n", "4\n5\n6\n")
+    assert a.shape == (3, 2)
+    assert notes == ["A.csv: skipped column 3 as empty, so the matrix is not square"]
 
 
 def test_any_matrix_keeps_its_bits(tmp_path_factory):
@@ -255,6 +269,6 @@ def test_any_matrix_keeps_its_bits(tmp_path_factory):
         delimiter, mark = dialect
         rows = (delimiter.join(f"{value:.16E}".replace(".", mark) for value in row) for row in a)
         text = title + "".join(f"{row}{delimiter * closed}\r\n" for row in rows)
-        assert SystemReader().matrix(source(tmp_path_factory.mktemp("text"), text)).tobytes() == a.tobytes()
+        assert read_matrix(tmp_path_factory.mktemp("text"), text, len(a)).tobytes() == a.tobytes()
 
     check()

@@ -14,6 +14,7 @@ from tcsolve.cli.info import run_info
 from tcsolve.cli.jobs import OPTIONS, Job
 from tcsolve.cli.solve import run_solve
 from tcsolve.cli.tune import run_tune
+from tcsolve.io.text.flags import TEXT_OPTIONS
 from tcsolve.options import Refine, Residual
 from tcsolve.precision import PRECISIONS
 
@@ -34,9 +35,13 @@ def _one_of(choices: Any) -> str:
 
 
 _FILES, _SOLVER, _SYSTEM, _MPI = "Files", "Solver", "System", "MPI"
+_TEXT = "Ambiguous text (for one file, write a= or b= before the value)"
 _PRECISION = f"auto, or one of {', '.join(PRECISIONS)}, or a ladder such as fp16,fp64."
 Progress = Annotated[
     bool | None, _flag("Options", "Show progress; by default, on a terminal.", "--progress/--no-progress")
+]
+Mpi = Annotated[
+    bool, _flag("Options", "Join the launcher's ranks (the default), or run alone.", "--mpi/--no-mpi")
 ]
 DeviceName = Annotated[
     str | None, _flag("Options", "cpu, cuda or cuda:N; by default, a GPU if there is one.", metavar="D")
@@ -73,7 +78,11 @@ def solve(
     save_factors: Annotated[
         str | None, _flag(_FILES, "Save A with its factors, for use as a later A.")
     ] = None,
-    decimal: Annotated[str | None, _flag(_FILES, "point or comma, for text that is ambiguous.")] = None,
+    header: Annotated[list[str] | None, _flag(_TEXT, "The last line of the header, or 0.")] = None,
+    index: Annotated[
+        list[str] | None, _flag(_TEXT, "How many columns are labels; or by-label, or by-position.")
+    ] = None,
+    decimal: Annotated[list[str] | None, _flag(_TEXT, "The decimal mark: point or comma.")] = None,
     precision: Annotated[str | None, _flag(_SOLVER, _PRECISION)] = None,
     refine: Annotated[str | None, _flag(_SOLVER, _one_of(Refine))] = None,
     residual: Annotated[str | None, _flag(_SOLVER, _one_of(Residual))] = None,
@@ -104,7 +113,9 @@ def solve(
 
     Reads .npy, .npz, Matrix Market, MATLAB, HDF5 and delimited text.
     """
-    job = Job(a, b, output, {name: context.params[name] for name in OPTIONS})
+    options = {name: context.params[name] for name in OPTIONS}
+    options |= {name: ",".join(options[name] or ()) or None for name in TEXT_OPTIONS}
+    job = Job(a, b, output, options)
     flags = {"grid": grid, "block": block, "transport": transport}
     raise typer.Exit(run_solve(job, report, mpi, flags, _visible(progress)))
 
@@ -113,32 +124,34 @@ def solve(
 def batch(
     jobs: Annotated[Path, typer.Argument(metavar="JOBS", help="A TOML file: a, b and output of each job.")],
     results: Annotated[Path, typer.Option(help="The file that gets one JSON line a job.")],
+    mpi: Mpi = True,
     progress: Progress = None,
 ) -> None:
     """Solve many systems, dealt out to the ranks under mpiexec or srun.
 
     Run it again to resume: finished jobs are kept unless their files or options have changed.
     """
-    raise typer.Exit(run_batch(jobs, results, _visible(progress)))
+    raise typer.Exit(run_batch(jobs, results, mpi, _visible(progress)))
 
 
 @app.command()
-def check(device: DeviceName = None, progress: Progress = None) -> None:
+def check(device: DeviceName = None, mpi: Mpi = True, progress: Progress = None) -> None:
     """Solve small and awkward systems in every format and method, and verify each on the host.
 
     Under mpiexec or srun it checks every rank's device, and the transport between them.
     """
-    raise typer.Exit(run_check(device, _visible(progress)))
+    raise typer.Exit(run_check(device, mpi, _visible(progress)))
 
 
 @app.command()
 def tune(
     device: DeviceName = None,
     budget: Annotated[float, typer.Option(metavar="SECONDS", help="About how long to measure.")] = 120.0,
+    mpi: Mpi = True,
     progress: Progress = None,
 ) -> None:
     """Measure a device, save a profile that later solves use, and say from which order tcsolve pays."""
-    raise typer.Exit(run_tune(device, budget, _visible(progress)))
+    raise typer.Exit(run_tune(device, budget, mpi, _visible(progress)))
 
 
 @app.command()

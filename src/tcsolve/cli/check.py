@@ -30,8 +30,8 @@ class Row(NamedTuple):
     verdicts: dict[str, list[Verdict]]
 
 
-def run_check(name: str | None, progress: bool) -> Exit:
-    ranks = Ranks.as_launched()
+def run_check(name: str | None, mpi: bool, progress: bool) -> Exit:
+    ranks = Ranks.as_launched(mpi)
     with ranks.one_voice():
         device = chosen_device(name, ranks)
         facts = ranks.allgather(_facts(device))

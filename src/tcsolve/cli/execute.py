@@ -1,8 +1,8 @@
 """Carry out one job: read, solve, judge the answer, write."""
 
-import dataclasses
 import math
 import warnings
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from tcsolve.cli.jobs import SOLVER_OPTIONS, SQUARE_OPTIONS, Job
 from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Record, stamp
 from tcsolve.cli.solvers import OF_FACTORS, PER_SOLVE, Shared, is_saved_solver, load_solver, suits_solver
-from tcsolve.cli.spread import Layout, read_right_side, read_spread, write_solution
+from tcsolve.cli.spread import Layout, read_matrix, read_right_side, write_solution
 from tcsolve.device.profile_file import ProfileWarning
 from tcsolve.errors import ConvergenceError
-from tcsolve.io.atomic import require_writable
-from tcsolve.io.system import SystemReader, require_matrix
+from tcsolve.io.atomic import require_replaceable
+from tcsolve.io.source import Source
+from tcsolve.io.system import Reading, choose, readings, require_matrix
 from tcsolve.io.writing import require_output
 from tcsolve.report import Report
 from tcsolve.reuse import unfactored
@@ -59,10 +60,9 @@ def _carry_out(
 ) -> None:
     ranks.from_root(lambda: require_output(job.output_path))
     if factors_path := job.factors_path:
-        ranks.from_root(lambda: require_writable(factors_path))
+        ranks.from_root(lambda: require_replaceable(factors_path, _is_saved_solver, "a saved solver"))
     with record.timing("read"), activity(f"reading {job.a}", progress):
-        a, reader = _read_matrix(job, record, ranks, layout, shared)
-        b = read_right_side(job.b_source, a.shape, reader, ranks, layout)
+        a, b = _read_system(job, record, ranks, layout, shared)
     with record.timing("solve"):
         _describe(job, a.shape, b, record)
         if not isinstance(a, Solver) and (factors_path or (shared.jobs > 1 and suits_solver(job, a.shape))):
@@ -77,25 +77,27 @@ def _carry_out(
         write_solution(job.output_path, x, ranks)
 
 
-def _read_matrix(
-    job: Job, record: Record, ranks: Ranks, layout: Layout, shared: Shared
-) -> tuple[Any, SystemReader]:
-    """Return A or a solver that has it, and the reader that goes on to b."""
-    if shared.solver and shared.reader and shared.stamp == record.files["a"]:
-        record.notes += shared.reader.notes
-        return shared.solver, dataclasses.replace(shared.reader, notes=record.notes)
-    shared.solver = None
-    reader = SystemReader(job.options.get("decimal"), record.notes)
-    a: Any
-    if ranks.from_root(lambda: is_saved_solver(job.a_source)):
-        a = shared.solver = load_solver(job, ranks, layout)
-        require_matrix(job.a_source, a.shape)
-    elif ranks.comm is not None:
-        a = read_spread(job.a_source, reader, ranks, layout)
-    else:
-        a = reader.matrix(job.a_source)
-    shared.reader, shared.stamp = dataclasses.replace(reader, notes=list(reader.notes)), record.files["a"]
-    return a, reader
+def _is_saved_solver(path: Path) -> bool:
+    return is_saved_solver(Source(path, "A"))
+
+
+def _read_system(job: Job, record: Record, ranks: Ranks, layout: Layout, shared: Shared) -> tuple[Any, Any]:
+    """Return A, or a solver that has it, and b."""
+    source = job.a_source
+    if not shared.readings or shared.stamp != record.files["a"]:
+        shared.stamp, shared.readings, shared.solver = record.files["a"], None, None
+        if ranks.from_root(lambda: is_saved_solver(source)):
+            shared.solver = load_solver(job, ranks, layout)
+            require_matrix(source, shared.solver.shape)
+            shared.reading = Reading(source, shared.solver.shape)
+            shared.readings = [shared.reading]
+    of_a = shared.readings = shared.readings or ranks.from_root(lambda: readings(source, job.options))
+    system = ranks.from_root(lambda: choose(of_a, job.b_source, job.options))
+    record.notes += system.a.notes() + system.b.notes()
+    if system.a != shared.reading:  # another b can settle the text of A in another way
+        shared.solver, shared.reading = None, system.a
+    a = shared.solver or read_matrix(system.a, record.notes, ranks, layout)
+    return a, read_right_side(system, record.notes, ranks, layout)
 
 
 def _describe(job: Job, shape: tuple[int, ...], b: Any, record: Record) -> None:

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.results import Record
 from tcsolve.io.atomic import Claims
-from tcsolve.io.decoding import read_text
-from tcsolve.io.errors import InputError, OutputError, explain
+from tcsolve.io.decoding import open_text
+from tcsolve.io.errors import OutputError, explain
 from tcsolve.io.source import Source, expanded
-from tcsolve.io.text.numbers import Decimal
+from tcsolve.io.text.flags import TEXT_OPTIONS, flags_for
 from tcsolve.matrix.structure import declared
-from tcsolve.options import Options, parse, require_one_of
+from tcsolve.options import Options, parse
 
 SOLVER_OPTIONS = tuple(name for name in Options.__annotations__ if name != "progress")
 SQUARE_OPTIONS = ("assume_a", "lower", "transposed")
@@ -27,7 +27,7 @@ OPTIONS = (
     "estimates",
     "lstsq",
     "cond",
-    "decimal",
+    *TEXT_OPTIONS,
     "save_factors",
 )
 # The options that are true or false, and their defaults.
@@ -97,7 +97,7 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if type(cond := options.get("cond", 0)) not in (int, float) or not 0 <= cond < 1:
         raise UsageError(f"cond must be a number from 0 to below 1, not {cond!r}")
     try:
-        require_one_of("decimal", options.get("decimal", "point"), get_args(Decimal))
+        flags_for("A", options)
         declared(options.get("assume_a"), lower=False)
         parse({name: options[name] for name in SOLVER_OPTIONS if name in options})
     except ValueError as error:
@@ -145,8 +145,9 @@ def read_jobs(path: Path, results: Path) -> list[Entry]:
 
 def _load(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     try:
-        document = tomllib.loads(read_text(path))
-    except (OSError, ValueError, InputError) as error:
+        with open_text(path) as stream:
+            document = tomllib.loads(stream.read().removeprefix("\ufeff"))
+    except (OSError, ValueError) as error:
         cause = explain(error).removeprefix(f"{path}: ")
         raise UsageError(f"cannot read the job file {path}: {cause}") from error
     tables, defaults = document.pop("job", None), document.pop("defaults", {})

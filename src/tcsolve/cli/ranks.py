@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from tcsolve.arrays import T
@@ -36,10 +36,10 @@ class Ranks:
             abort("was interrupted while MPI started")
 
     @classmethod
-    def as_launched(cls) -> Self:
-        """All ranks under mpiexec or srun, and otherwise this process alone."""
+    def as_launched(cls, mpi: bool) -> Self:
+        """All ranks under mpiexec or srun, unless `mpi` is False, and otherwise this process alone."""
         _, size = launched()
-        return cls.world() if size > 1 else cls()
+        return cls.world() if mpi and size > 1 else cls()
 
     def bind_gpu(self) -> None:
         """Make this rank's own GPU the current one, which "cuda" means and the solver picks by itself."""
@@ -53,6 +53,13 @@ class Ranks:
             return [value]
         with collective(self.comm, asleep=True) as comms:
             return line_of(comms).allgather(value)
+
+    def map(self, function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
+        """As the built-in, but the ranks take turns, and each gets all the results."""
+        with self.together():
+            mine = list(map(function, *(values[self.rank :: self.size] for values in arguments)))
+        shares = self.allgather(mine)
+        return [shares[i % self.size][i // self.size] for i in range(len(arguments[0]))]
 
     def from_root(self, step: Callable[[], T]) -> T:
         """Run `step` on rank 0; return its result, or raise its exception, on every rank."""

@@ -20,9 +20,10 @@ from tcsolve.io.errors import OutputError, explain
 FORMAT_VERSION = 1
 
 Status = Literal["ok", "warning", "unconverged", "failed"]
-Stamp = dict[str, int] | None
+Stamp = dict[str, Any] | None
 Result = dict[str, Any]
 
+_START = b'{"format_version":'
 _NEEDED = {"status": str, "jobs_file": str, "options": dict, "files": dict}
 
 
@@ -110,6 +111,11 @@ def exclusive(path: Path) -> Iterator[None]:
             lock.unlink(missing_ok=True)
 
 
+def is_report(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(64).split()[:2] == [b"{", _START[1:]]
+
+
 def read_results(path: Path) -> list[Result]:
     """The results so far, without a last line that a kill cut short."""
     lines = path.read_bytes().split(b"\n") if path.exists() else []
@@ -118,7 +124,8 @@ def read_results(path: Path) -> list[Result]:
         try:
             result = json.loads(line)
         except ValueError:
-            if not line.strip() or (number == len(lines) and line.startswith((b"{", b"\0"))):
+            start = line.strip(b"\0")[: len(_START)]  # a crash can leave zeros in the place of data
+            if not line.strip() or (number == len(lines) and _START.startswith(start)):
                 continue
             result = None
         if not _is_result(result):

@@ -9,10 +9,10 @@ from tcsolve.cli.errors import CommandError, Exit, UsageError
 from tcsolve.cli.execute import execute
 from tcsolve.cli.jobs import Job, checked_options
 from tcsolve.cli.ranks import Ranks
-from tcsolve.cli.results import Record, exit_status
+from tcsolve.cli.results import Record, exit_status, is_report
 from tcsolve.cli.solvers import Shared
 from tcsolve.cli.spread import Layout, checked_layout
-from tcsolve.io.atomic import Claims, replacing, require_writable
+from tcsolve.io.atomic import Claims, replacing, require_replaceable
 from tcsolve.io.errors import OutputError
 from tcsolve.mpi.runtime import launched
 
@@ -52,7 +52,7 @@ def _protect(job: Job, report: Path | None) -> None:
         claims.writing(job.factors_path, "the saved factors")
     if report is not None:
         claims.writing(report, "the report")
-        require_writable(report)
+        require_replaceable(report, is_report, "a report")
 
 
 def _publish(record: Record, report: Path | None) -> None:

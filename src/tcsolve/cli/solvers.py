@@ -13,7 +13,8 @@ from tcsolve.cli.results import Stamp
 from tcsolve.io.atomic import identity
 from tcsolve.io.errors import InputError
 from tcsolve.io.source import Source
-from tcsolve.io.system import SystemReader
+from tcsolve.io.system import Reading
+from tcsolve.io.text.flags import flags_for
 from tcsolve.saved.archive import HEADER
 from tcsolve.solver import Solver
 
@@ -31,15 +32,17 @@ class Shared:
     """What the first of so many `jobs` leaves to the others."""
 
     jobs: int = 1
+    stamp: Stamp = None  # of A's file when it was opened
+    digest: str | None = None  # of what it held then
+    readings: list[Reading] | None = None
     solver: Solver | None = None
-    reader: SystemReader | None = None  # as it was once it had read A
-    stamp: Stamp = None  # of A's file then
+    reading: Reading | None = None  # the one that the solver has
 
 
 def matrix_key(job: Job) -> Hashable:
     """Return what jobs have in common if they can use the same factors."""
-    options = job.select(*OF_FACTORS, "lstsq", "cond", "decimal")
-    return identity(job.a_source.path), job.a_source.name, repr(options)
+    options = job.select(*OF_FACTORS, "lstsq", "cond")
+    return identity(job.a_source.path), job.a_source.name, repr(options), flags_for("A", job.options)
 
 
 def suits_solver(job: Job, shape: tuple[int, ...]) -> bool:

@@ -42,8 +42,8 @@ class Tuned(NamedTuple):
         )
 
 
-def run_tune(name: str | None, budget: float, progress: bool) -> Exit:
-    ranks = Ranks.as_launched()
+def run_tune(name: str | None, budget: float, mpi: bool, progress: bool) -> Exit:
+    ranks = Ranks.as_launched(mpi)
     path = profile_file.location()
     progress = progress and ranks.is_root
     with ranks.one_voice():

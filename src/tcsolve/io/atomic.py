@@ -9,7 +9,7 @@ import shutil
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,6 +62,18 @@ def require_writable(path: Path) -> None:
         if target.exists() and not os.access(target, os.W_OK):
             raise OutputError(f"cannot write {path}: it is read-only")
         partial.write_bytes(b"\0")
+
+
+def require_replaceable(path: Path, is_own: Callable[[Path], bool], own: str) -> None:
+    """As `require_writable`, but an existing file has to be empty, or of the kind that `own` names."""
+    require_writable(path)
+    if path.exists() and path.stat().st_size:
+        with contextlib.suppress(Exception):  # a file that cannot be read may hold anything
+            if is_own(path):
+                return
+        raise OutputError(
+            f"will not overwrite {path}: it is not {own}. Name another file, or delete this one"
+        )
 
 
 def remove_partials(paths: Iterable[Path]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import require_memory, require_numbers
-from tcsolve.io.source import Source
+from tcsolve.io.source import Source, Stored
 
 
 def load_h5py() -> Any:
@@ -39,9 +39,10 @@ def open_dataset(path: Path, name: str | None, choose: Callable[[dict[str, int]]
         yield file[name]
 
 
-def read_hdf5(source: Source) -> Array:
+@contextlib.contextmanager
+def open_hdf5(source: Source) -> Iterator[Stored]:
     with open_dataset(source.path, source.name, source.choose) as dataset:
-        return read_dataset(dataset)
+        yield Stored(dataset.shape or (), lambda: read_dataset(dataset))
 
 
 def read_dataset(dataset: Any) -> Array:

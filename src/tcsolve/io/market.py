@@ -9,15 +9,15 @@ import contextlib
 import io
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import scipy.io
 
 from tcsolve.arrays import Array
-from tcsolve.io.decoding import stream_text
+from tcsolve.io.decoding import open_text
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import require_memory
+from tcsolve.io.source import Source, Stored
 from tcsolve.io.text.lines import Line, numbered
 from tcsolve.io.text.numbers import parse_row
 
@@ -25,18 +25,26 @@ _CHUNK = 1 << 14  # lines parsed at a time
 _VALUES_PER_ENTRY = {"pattern": 0, "complex": 2}
 
 
-def read_market(path: Path) -> Array:
-    with stream_text(path) as text:
+@contextlib.contextmanager
+def open_market(source: Source) -> Iterator[Stored]:
+    with open_text(source.path) as text:
         lines = numbered(text)
         banner = next(line for line in lines if "matrixmarket" in line.text.lower())
         content = (line for line in lines if not line.text.lstrip().startswith("%"))
-        rows, columns, count, layout, field, symmetry = _header(banner, next(content, banner))
-        dtype = np.dtype(complex if field == "complex" else float)
-        indices = 2 if layout == "coordinate" else 0
-        width = indices + _VALUES_PER_ENTRY.get(field, 1)
-        require_memory((rows, columns), dtype)
-        require_memory((count, width + 1), float)  # with the number of each line
-        table, numbers = _entries(content, count, width)
+        header = _header(banner, next(content, banner))
+        require_memory(header[:2], float)
+        yield Stored(header[:2], lambda: _read(content, *header))
+
+
+def _read(
+    content: Iterator[Line], rows: int, columns: int, count: int, layout: str, field: str, symmetry: str
+) -> Array:
+    dtype = np.dtype(complex if field == "complex" else float)
+    indices = 2 if layout == "coordinate" else 0
+    width = indices + _VALUES_PER_ENTRY.get(field, 1)
+    require_memory((rows, columns), dtype)
+    require_memory((count, width + 1), float)  # with the number of each line
+    table, numbers = _entries(content, count, width)
     values = np.ascontiguousarray(table[:, indices:]).view(dtype)[:, 0] if width > indices else np.ones(count)
     if layout == "array" and symmetry == "general":
         return values.reshape(columns, rows).T

@@ -11,7 +11,7 @@ import scipy.sparse
 from tcsolve.arrays import Array
 from tcsolve.io.hdf5 import load_h5py, read_dataset
 from tcsolve.io.limits import densify, require_memory
-from tcsolve.io.source import Source
+from tcsolve.io.source import Source, Stored
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMERIC = {"double", "single", "logical", "sparse", *_INTEGERS}
@@ -20,10 +20,14 @@ _HIDDEN = "__function_workspace__"  # bytes that belong to functions and objects
 Variable = tuple[tuple[int, ...], str, IO[bytes]]  # its shape, its class, and a file that holds it
 
 
-def read_matlab(source: Source) -> Array:
+@contextlib.contextmanager
+def open_matlab(source: Source) -> Iterator[Stored]:
     with source.path.open("rb") as stream:
         if scipy.io.matlab.matfile_version(stream)[0] == 2:  # SciPy's number for version 7.3
-            return _read_version_7_3(source)
+            with load_h5py().File(source.path, "r") as file:
+                members = dict(_members(file))
+                yield _stored_in_hdf5(members[_choose(source, members)])
+            return
         variables = dict(_variables(stream))
         arrays = [name for name, (_, kind, _) in variables.items() if kind in _NUMERIC]
         fields: dict[str, Any] = {}
@@ -33,10 +37,12 @@ def read_matlab(source: Source) -> Array:
                     fields.update(_fields(name, _load(file, name)))
         name = _choose(source, [*arrays, *fields])
         if name in fields:
-            return _dense(fields[name], single=fields[name].dtype.char in "fF")
-        shape, kind, file = variables[name]
-        require_memory(shape, "f" if kind == "single" else "d")
-        return _dense(_load(file, name), single=kind == "single")
+            field = fields[name]
+            yield Stored(field.shape, lambda: _dense(field, single=field.dtype.char in "fF"))
+        else:
+            shape, kind, file = variables[name]
+            require_memory(shape, "f" if kind == "single" else "d")
+            yield Stored(shape, lambda: _dense(_load(file, name), single=kind == "single"))
 
 
 def _choose(source: Source, names: Collection[str]) -> str:
@@ -85,18 +91,15 @@ def _dense(value: Any, single: bool) -> Array:
     return array.astype(np.result_type(real, "F") if array.dtype.kind == "c" else real, copy=False)
 
 
-def _read_version_7_3(source: Source) -> Array:
-    with load_h5py().File(source.path, "r") as file:
-        arrays = dict(_members(file))
-        item = arrays[_choose(source, arrays)]
-        if "MATLAB_sparse" not in item.attrs:
-            return _values(item).T  # MATLAB writes column by column
-        starts = read_dataset(item["jc"])
-        shape = int(item.attrs["MATLAB_sparse"]), len(starts) - 1
-        if "data" not in item:  # it has no nonzero entry
-            return densify(scipy.sparse.csc_array(shape))
-        parts = _values(item["data"]), read_dataset(item["ir"]), starts
-        return densify(scipy.sparse.csc_array(parts, shape=shape))
+def _stored_in_hdf5(item: Any) -> Stored:
+    if "MATLAB_sparse" not in item.attrs:
+        return Stored(item.shape[::-1], lambda: _values(item).T)  # MATLAB writes column by column
+    starts = read_dataset(item["jc"])
+    shape = int(item.attrs["MATLAB_sparse"]), len(starts) - 1
+    if "data" not in item:  # it has no nonzero entry
+        return Stored(shape, lambda: densify(scipy.sparse.csc_array(shape)))
+    parts = _values(item["data"]), read_dataset(item["ir"]), starts
+    return Stored(shape, lambda: densify(scipy.sparse.csc_array(parts, shape=shape)))
 
 
 def _members(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

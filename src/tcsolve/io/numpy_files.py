@@ -1,7 +1,9 @@
 """NumPy's .npy and .npz files, and the .npz files of `scipy.sparse.save_npz`."""
 
+import contextlib
 import math
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +14,7 @@ from numpy.lib import format as npy
 from tcsolve.arrays import Array, DType
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import densify, require_memory, require_numbers, require_room_for_factors
-from tcsolve.io.source import Source
+from tcsolve.io.source import Source, Stored
 
 
 def check_npy(path: Path) -> tuple[tuple[int, ...], DType]:
@@ -34,12 +36,19 @@ def map_npy(path: Path) -> Array:
     return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
-def read_npy(source: Source) -> Array:
-    require_room_for_factors(*check_npy(source.path))
-    return map_npy(source.path)
+@contextlib.contextmanager
+def open_npy(source: Source) -> Iterator[Stored]:
+    shape, dtype = check_npy(source.path)
+
+    def load() -> Array:
+        require_room_for_factors(shape, dtype)
+        return map_npy(source.path)
+
+    yield Stored(shape, load)
 
 
-def read_npz(source: Source) -> Array:
+@contextlib.contextmanager
+def open_npz(source: Source) -> Iterator[Stored]:
     if not zipfile.is_zipfile(source.path):
         raise InputError("it is a damaged or truncated zip archive")
     with zipfile.ZipFile(source.path) as archive:
@@ -54,10 +63,13 @@ def read_npz(source: Source) -> Array:
             if not (sparse and name == "format"):
                 require_numbers(dtype)
             require_memory(shape, dtype)
-        if sparse:
-            return densify(scipy.sparse.load_npz(source.path))
-        with archive.open(f"{wanted[0]}.npy") as stream:
-            return npy.read_array(stream, allow_pickle=False)
+        with archive.open("shape.npy" if sparse else f"{wanted[0]}.npy") as stream:
+            if sparse:
+                shape = tuple(npy.read_array(stream, allow_pickle=False).tolist())
+                require_memory(shape, float)
+                yield Stored(shape, lambda: densify(scipy.sparse.load_npz(source.path)))
+            else:
+                yield Stored(shape, lambda: npy.read_array(stream, allow_pickle=False))
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], DType]:

@@ -11,17 +11,15 @@ from typing import Literal
 from numpy.lib.format import MAGIC_PREFIX
 
 from tcsolve.arrays import Array
-from tcsolve.io.decoding import stream_text
+from tcsolve.io.decoding import open_text
 from tcsolve.io.errors import InputError, explain
-from tcsolve.io.hdf5 import read_hdf5
+from tcsolve.io.hdf5 import open_hdf5
 from tcsolve.io.limits import require_numbers
-from tcsolve.io.market import read_market
-from tcsolve.io.matlab import read_matlab
-from tcsolve.io.numpy_files import read_npy, read_npz
-from tcsolve.io.source import Source
+from tcsolve.io.market import open_market
+from tcsolve.io.matlab import open_matlab
+from tcsolve.io.numpy_files import open_npy, open_npz
+from tcsolve.io.source import Source, Stored
 from tcsolve.io.text.lines import numbered
-from tcsolve.io.text.records import Hints, Table
-from tcsolve.io.text.table import read_table
 
 Format = Literal["npy", "npz", "matlab", "hdf5", "market", "text"]
 
@@ -30,12 +28,12 @@ _VERSION_4 = re.compile(rb"..\0\0|\0\0", re.DOTALL)  # a small integer, in eithe
 # The type, the sizes, and the start of the Fortran formats.
 _HARWELL_BOEING = re.compile(r"^[RCPIQ][SUHZR][AE](?: +\d+){3,4} *\n *\(", re.I | re.M)
 _PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
-_READERS: dict[Format, Callable[[Source], Array]] = {
-    "npy": read_npy,
-    "npz": read_npz,
-    "matlab": read_matlab,
-    "hdf5": read_hdf5,
-    "market": lambda source: read_market(source.path),
+_OPENERS: dict[Format, Callable[[Source], contextlib.AbstractContextManager[Stored]]] = {
+    "npy": open_npy,
+    "npz": open_npz,
+    "matlab": open_matlab,
+    "hdf5": open_hdf5,
+    "market": open_market,
 }
 
 
@@ -56,12 +54,18 @@ def detect(source: Source) -> Format:
     return found
 
 
-def read(source: Source, hints: Hints) -> Table:
-    with blamed_on(source):
-        found = detect(source)
-        table = read_table(source.path, hints) if found == "text" else Table(_READERS[found](source))
-        require_numbers(table.values.dtype)
-    return table
+def declared_shape(source: Source) -> tuple[int, ...]:
+    """Return the shape of an array in any format but delimited text, which declares none."""
+    with _OPENERS[detect(source)](source) as stored:
+        return tuple(map(int, stored.shape))
+
+
+def read(source: Source) -> Array:
+    """Return an array in any format but delimited text."""
+    with _OPENERS[detect(source)](source) as stored:
+        array = stored.load()
+    require_numbers(array.dtype)
+    return array
 
 
 def _detect(path: Path) -> Format:
@@ -87,7 +91,7 @@ def _detect(path: Path) -> Format:
         return "hdf5"
     if suffix == ".mat" and _VERSION_4.match(start):  # 'save -ascii' writes text under this suffix too
         return "matlab"
-    with stream_text(path) as text:
+    with open_text(path) as text:
         head = [line.text for line in itertools.islice(numbered(text), 5)]  # a Harwell-Boeing header
     if any(line.lower().lstrip("% ").startswith("matrixmarket") for line in head):
         return "market"

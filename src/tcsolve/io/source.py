@@ -1,11 +1,12 @@
 """Where an array is: a file, and for containers a name inside it."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 
 Role = Literal["A", "b"]
@@ -14,6 +15,13 @@ _NAMES_SHOWN = 12  # a message is one line
 
 def expanded(text: str) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for a name such as ~a.npy)
+
+
+class Stored(NamedTuple):
+    """An array in an open file, whose shape is known before its entries are read."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], Array]
 
 
 @dataclass(frozen=True)

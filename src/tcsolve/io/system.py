@@ -1,96 +1,173 @@
-"""Read the two sides of a system, and check that they belong together."""
+"""Read the two sides of a system: right, or refused.
+
+A text file may have several readings. Those in which the shapes of A and b agree are kept. If one is left,
+and it discards no number without proof, it is taken. Otherwise the refusal names the flags that choose.
+"""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
-from tcsolve.io.reading import blamed_on, read
+from tcsolve.io.reading import blamed_on, declared_shape, detect, read
 from tcsolve.io.source import Source
-from tcsolve.io.text.numbers import Decimal
-from tcsolve.io.text.records import Findings, Hints, Table
+from tcsolve.io.text.flags import flags_for
+from tcsolve.io.text.outline import Evidence
+from tcsolve.io.text.pairing import order_of_rows
+from tcsolve.io.text.table import Table, survey
 
 
-@dataclasses.dataclass
-class SystemReader:
-    """Reads A and then b, which is read in the light of A. `notes` collects what was skipped or assumed."""
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """`doubts` are the choices that set it apart from the plainest reading of the file.
 
-    decimal: Decimal | None = None
-    notes: list[str] = dataclasses.field(default_factory=list)
-    _text_a: tuple[Source, Array] | None = None  # if A was text: its file, and its first and last columns
-    _found_a: Findings = dataclasses.field(default_factory=Findings)
+    Each is described for the user, and is True if agreement of the shapes is enough to settle it.
+    """
 
-    def matrix(self, source: Source) -> Array:
-        table = self._read(source, Hints(self.decimal))
-        require_matrix(source, table.values.shape)
-        if table.text:  # two columns are enough to compare with b, and let a spread A be freed
-            self._text_a = source, table.values[:, [0, -1]]
-            self._found_a = table.text
-        return table.values
+    source: Source
+    shape: tuple[int, ...]
+    table: Table | None = None
+    doubts: Mapping[str, bool] = dataclasses.field(default_factory=dict, compare=False)
 
-    def right_side(self, source: Source, shape: tuple[int, ...]) -> Array:
-        rows = shape[0]
-        table = self._read(source, Hints(self.decimal, shape, self._found_a))
-        b = table.values
-        text = table.text or Findings()
-        is_row = b.shape == (1, rows) and rows != 1
-        if is_row or (table.text and b.shape[1] == 1):
+    def load(self) -> Array:
+        with blamed_on(self.source):
+            return self.table.load() if self.table else read(self.source)
+
+    def notes(self) -> list[str]:
+        return [f"{self.source.path.name}: {note}" for note in self.table.notes()] if self.table else []
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    a: Reading
+    b: Reading
+    order: Array | None = None  # of the rows of b, if they are paired by label
+
+    def right_side(self) -> Array:
+        b = self.b.load()
+        if _is_row(b.shape, self.a.shape) or (self.b.table and b.shape[1] == 1):
             b = b.reshape(-1)
-        fits = b.ndim in (1, 2) and len(b) == rows
-        if self._text_a:
-            source_a, ends = self._text_a
-            with blamed_on(source_a):
-                _require_one_reading(self._found_a, text, fits)
-                if fits and table.text:
-                    _require_no_shared_index(ends, self._found_a, b, shape)
-        if not fits:
-            causes = list(self.notes)
-            if text.row_may_be_header and len(b) == rows + 1:
-                causes.append(f"if its line {text.first_line} is a header, delete it")
-            if self._text_a and b.shape[:1] == (rows - 1,):
-                causes.append(f"if line {self._found_a.first_line} of A is a header, delete it")
-            if text.blank_line and b.ndim and len(b) < rows:
-                causes.append(f"its line {text.blank_line} holds no value")
-            raise InputError(
-                f"A is {rows} x {shape[1]}, so b needs {rows} rows, but {source.path} has shape {b.shape}"
-                + "".join(f"; {cause}" for cause in causes)
-            )
-        if not b.size:
-            raise InputError(f"b has no columns: {source.path} has shape {b.shape}")
-        return b
-
-    def _read(self, source: Source, hints: Hints) -> Table:
-        table = read(source, hints)
-        if table.text:
-            self.notes += [f"{source.path.name}: {note}" for note in table.text.notes]
-        return table
+        return b if self.order is None else b[self.order]
 
 
-def _require_one_reading(a: Findings, b: Findings, fits: bool) -> None:
-    """Refuse a doubtful first line of A unless b settles it, which an equally doubtful b does not."""
-    if a.index_doubt and a.labels != b.labels:
-        raise a.index_doubt
-    alike = b.row_may_be_header if a.row_may_be_header else b.blank_line == 1 and not b.has_header
-    if a.doubt and (alike or not fits):
-        raise a.doubt
-
-
-def _require_no_shared_index(ends: Array, a: Findings, b: Array, shape: tuple[int, ...]) -> None:
-    """Refuse a first column that A, whose first and last columns are `ends`, has in common with b."""
-    if b.ndim < 2 or min(b.shape) < 2 or not np.array_equal(ends[:, 0], b[:, 0]):
-        return
-    is_a = b.shape == shape and np.array_equal(ends[:, 1], b[:, -1])
-    is_identity = np.array_equal(b, np.eye(*b.shape))
-    is_constant = (b[:, 0] == b[0, 0]).all()  # as the column of an intercept is
-    if not (is_a or is_identity or is_constant):
-        raise InputError(
-            f"line {a.first_line}: b starts with the same column of numbers, which may be an index; "
-            "delete it from both (index=False in pandas, row.names=FALSE in R), "
-            "or save b as .npy if it holds values"
-        )
+def readings(source: Source, options: Mapping[str, Any], a: Reading | None = None) -> list[Reading]:
+    """Return what the file may hold. `options` has the user's flags, and for b, `a` is a reading of A."""
+    with blamed_on(source):
+        if detect(source) != "text":
+            found = [Reading(source, declared_shape(source))]
+        else:
+            dialect, columns = (a.table.dialect if a.table else None, a.shape[1]) if a else (None, 0)
+            tables = survey(source.path, flags_for(source.role, options), dialect, columns)
+            found = [Reading(source, table.shape, table, _doubts(table, tables[0])) for table in tables]
+    if source.role == "A":
+        require_matrix(source, found[0].shape)
+    return found
 
 
 def require_matrix(source: Source, shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or 0 in shape:
         raise InputError(f"A has to be a matrix with rows and columns, but {source.path} has shape {shape}")
+
+
+def choose(of_a: list[Reading], b_source: Source, options: Mapping[str, Any]) -> System:
+    """Return the one system that the readings of A and the file of b allow."""
+    pairs = [
+        pair
+        for a, b in itertools.product(of_a, readings(b_source, options, of_a[0]))
+        for pair in itertools.product(_with_indexes(a, b), _with_indexes(b, a))
+    ]
+    fitting = [(a, b) for a, b in pairs if _fits(b.shape, a.shape)]
+    if not fitting:
+        raise _mismatch(*pairs[0], pairs[-1])
+    doubts = [{**a.doubts, **b.doubts} for a, b in fitting]
+    unsettled = {doubt: None for each in doubts for doubt in each if not all(d.get(doubt) for d in doubts)}
+    if unsettled:
+        raise InputError(f"the text can be read in more than one way: {'; '.join(unsettled)}")
+    ((a, b),) = fitting
+    if 0 in b.shape:
+        raise InputError(f"b has no columns: {b_source.path} has shape {b.shape}")
+    if not (a.table and b.table):
+        return System(a, b)
+    with blamed_on(b_source):
+        order = order_of_rows(a.table, b.table, options.get("transposed", False), _is_row(b.shape, a.shape))
+    return System(a, b, order)
+
+
+def _is_row(b: tuple[int, ...], a: tuple[int, ...]) -> bool:
+    return b == (1, a[0]) and a[0] != 1
+
+
+def _fits(b: tuple[int, ...], a: tuple[int, ...]) -> bool:
+    return _is_row(b, a) or (len(b) in (1, 2) and b[0] == a[0])
+
+
+def _doubts(table: Table, plainest: Table) -> dict[str, bool]:
+    """Describe how `table` differs from the `plainest` reading of its file, in its dialect and its header."""
+    doubts = {}
+    if table.dialect != plainest.dialect:
+        choices = {"point": "a delimiter", "comma": "a decimal mark"}
+        doubts[_doubt(table, plainest.first.number, "the comma", "decimal", choices)] = True
+    for upper, lower in itertools.pairwise(headers := table.outline.headers):
+        if lower <= table.header:
+            doubt = _doubt(table, lower, "it", "header", {upper: "a row", lower: "a header"})
+            doubts[doubt] = headers[lower] is Evidence.MARKED
+    return doubts
+
+
+def _doubt(table: Table, line: int, subject: str, flag: str, choices: Mapping[Any, str]) -> str:
+    either = " or ".join(f"{what} ({table.flags.spell(flag, value)})" for value, what in choices.items())
+    return f"{table.path.name}, line {line}: {subject} may be {either}"
+
+
+def _with_indexes(reading: Reading, other: Reading) -> list[Reading]:
+    """Return `reading` with each number of label columns that is plausible beside the `other` file."""
+    table = reading.table
+    if not table or table.flags.index is not None or table.outline.proposed not in table.keys:
+        return [reading]
+    index, evidence = table.outline.proposed, table.outline.evidence
+    if other.table:
+        evidence = max(evidence, _evidence_of_sharing(table, other.table))
+    indexed = dataclasses.replace(table, index=index)
+    if evidence is Evidence.PROVEN:
+        return [Reading(reading.source, indexed.shape, indexed, reading.doubts)]
+    subject = "the first column" if index == 1 else f"column {table.outline.margin + index}"
+    doubt = _doubt(table, table.first.number, subject, "index", {table.index: "values", index: "labels"})
+    alternative = Reading(reading.source, indexed.shape, indexed, {**reading.doubts, doubt: False})
+    return [reading, alternative] if evidence else [reading]
+
+
+def _evidence_of_sharing(table: Table, other: Table) -> Evidence:
+    """Weigh the columns that `table` proposes as an index, if the `other` file starts with them too."""
+    index, evidence = table.outline.proposed, table.outline.evidence
+    column = table.keys[index]
+    shared = [theirs for theirs, keys in other.keys.items() if np.array_equal(keys, column)]
+    if not shared or (column == column[0]).all():  # a constant column is an intercept
+        return Evidence.NONE
+    if shared[0] == other.index:  # there they are labels for certain
+        return Evidence.PROVEN if evidence is Evidence.MARKED else Evidence.SUSPECTED
+    a, b = (table, other) if table.flags.role == "A" else (other, table)
+    have_one_name = any(a.outline.names[:1]) and a.outline.names[:1] == b.outline.names[:1]
+    if a.shape[0] == a.shape[1] <= b.shape[1] and not have_one_name:  # b may be A itself, or the identity
+        return Evidence.NONE
+    return Evidence.PROVEN if evidence is other.outline.evidence is Evidence.MARKED else Evidence.SUSPECTED
+
+
+def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> InputError:
+    for reading in most_skipped:
+        if reading.table:
+            reading.load()  # a damaged line is the likelier cause
+    causes = [*a.notes(), *b.notes()]
+    for longer, shorter in (a, b), (b, a):
+        if (table := longer.table) and shorter.shape and table.rows > shorter.shape[0]:
+            flag = table.flags.spell("header", table.first.number)
+            causes.append(f"if line {table.first.number} of {table.path.name} is a header, pass {flag}")
+    if b.table and b.shape[0] < a.shape[0]:
+        causes.append("a blank line is no row, so write 0 for a zero")
+    return InputError(
+        f"A is {a.shape[0]} x {a.shape[1]}, so b needs {a.shape[0]} rows, "
+        f"but {b.source.path} has shape {b.shape}" + "".join(f"; {cause}" for cause in causes)
+    )

@@ -1,6 +1,7 @@
 """Write a solution in the format that the file's name asks for, without losing a bit."""
 
 import gzip
+import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import scipy.io
 from numpy.lib import format as npy
 
 from tcsolve.arrays import Array, DType
-from tcsolve.io.atomic import replacing, require_writable
+from tcsolve.io.atomic import replacing, require_replaceable
 from tcsolve.io.errors import OutputError
 from tcsolve.io.hdf5 import load_h5py
 from tcsolve.precision import double
@@ -21,14 +22,16 @@ Writer = Callable[[Any, Array], None]
 
 def require_output(path: Path) -> None:
     """Raise now what `write` would raise after the solve."""
-    require_writable(path)
     if _writer(path) is _hdf5:
         load_h5py()
+    holds_only_x = _HOLDS_ONLY_X.get(path.suffix.lower(), lambda _: True)
+    require_replaceable(path, holds_only_x, "a file with the array x and nothing else")
 
 
 def write(path: Path, x: Array) -> None:
     with replacing(path) as stream:
         _writer(path)(stream, x)
+        require_output(path)  # the file may have gained arrays during the solve
 
 
 def is_written_in_strips(path: Path) -> bool:
@@ -39,6 +42,7 @@ def write_strips(
     stream: Any, path: Path, shape: tuple[int, int], dtype: DType, strips: Iterable[tuple[slice, Array]]
 ) -> None:
     """Write what `write` would, given the rows of each strip and their entries, from the top down."""
+    require_output(path)
     if _writer(path) is _hdf5:
         with load_h5py().File(stream, "w") as file:
             dataset = file.create_dataset("x", shape, dtype)
@@ -77,6 +81,30 @@ def _gzipped(writer: Writer, stream: Any, x: Array) -> None:
         writer(packed, x)
 
 
+def _hdf5_holds_only_x(path: Path) -> bool:
+    with load_h5py().File(path, "r") as file:
+        is_x = list(file) == ["x"] and hasattr(file["x"], "shape")  # a group has none
+        return is_x and not (file.attrs or file["x"].attrs or file.userblock_size)
+
+
+def _npz_holds_only_x(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist() == ["x.npy"]
+
+
+def _matlab_holds_only_x(path: Path) -> bool:
+    return [(name, kind) for name, _, kind in scipy.io.whosmat(path)] in (
+        [("x", "double")],
+        [("x", "single")],
+    )
+
+
+_HOLDS_ONLY_X: dict[str, Callable[[Path], bool]] = {
+    ".npz": _npz_holds_only_x,
+    ".mat": _matlab_holds_only_x,
+    ".h5": _hdf5_holds_only_x,
+    ".hdf5": _hdf5_holds_only_x,
+}
 _TEXT: dict[str, Writer] = {
     ".mtx": _market,
     ".csv": partial(_text, delimiter=","),

@@ -70,7 +70,7 @@ def require_whole_world() -> None:
         raise DeviceUnavailableError(
             f"at least {expected} ranks were launched, but MPI sees only one: the launcher does not match "
             "the MPI library of mpi4py. Use that library's mpiexec, or name its protocol, as in "
-            "srun --mpi=pmi2"
+            "srun --mpi=pmi2. In an interactive shell, pass --no-mpi to the command"
         )
 
 

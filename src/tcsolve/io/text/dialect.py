@@ -1,21 +1,25 @@
 """Which character separates the cells, and which one marks the decimals."""
 
 import csv
-import itertools
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
+from tcsolve.io.text.flags import Decimal, Flags
 from tcsolve.io.text.lines import Line
-from tcsolve.io.text.numbers import Decimal, is_value, parse
-from tcsolve.io.text.records import Hints
+from tcsolve.io.text.numbers import is_value, parse
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 
 _ONLY_NUMBERS = re.compile(r"(?=.*\d)[\d\s,;|\"'.()+\-−eEdDij]+")
 _ONE_COMMA = re.compile(r"\s*[+\-−]?\d+(,\d+)?([eEdD][+-]?\d+)?[;\s]*")
-_SURELY_A_FRACTION = re.compile(r"^\s*[-−]0,|,0\d|,\d{16}|;")
-_LABEL_WITH_DIGITS = re.compile(r"[^\W\d][^,]*(?<! ) \d+,\S+")  # site 1,5
-_SAMPLE = 20  # lines of numbers, which with the last line show the delimiter
-_ADVICE = "pass --decimal comma or --decimal point (in a job file, decimal = ...)"
+_LABEL_AND_ONE_COMMA = re.compile(r"[^\W\d][^,]*(?<! ) \d+,\S+")  # site 1,5
+_NO_PAIR_OF_INTEGERS = re.compile(r"^\s*[-−]0,|,0\d|,\d{10}|;")
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    decimal: Decimal | None = None  # None leaves it to `find_decimal`
 
 
 def split(text: str, delimiter: str) -> list[str]:
@@ -25,89 +29,90 @@ def split(text: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def find_delimiter(lines: list[Line], hints: Hints) -> str:
-    """Of the delimiters that occur, the one that leaves the fewest characters outside numbers."""
-    corner = re.match(r'(?:"")?([,\t])(?![\d,]*[; ]\S*\d$)', lines[0].text)  # a header above row labels
-    if corner and lines[-1].text.find(corner[1]) > 0:
-        return corner[1]
-    numeric = (line for line in lines[:-1] if _ONLY_NUMBERS.fullmatch(line.text))
-    sample = [*itertools.islice(numeric, _SAMPLE), lines[-1]]
-    unquoted = "".join(re.sub(r'"[^"]*"', "0", line.text).strip().rstrip("; \t") for line in sample)
+def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[Dialect]:
+    """Return the dialect of the first lines, or two if a comma may be a delimiter or a decimal mark."""
+    *above, last = head
+    below_header = (line for line in above if line.number > (flags.header or 0))
+    sample = [*(line.text for line in below_header if _ONLY_NUMBERS.fullmatch(line.text)), last.text]
+    delimiter = _find_delimiter(sample[-20:])
+    are_pairs = delimiter == "," and all(map(_ONE_COMMA.fullmatch, sample))
+    if not are_pairs and not (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text)):
+        return [Dialect(delimiter)]
+
+    as_delimiter, as_mark = Dialect(",", "point"), Dialect(BLANKS, "comma")
+    if flags.decimal:
+        return [as_mark if flags.decimal == "comma" else as_delimiter]
+    a_has_commas = flags.role == "A" or (of_a is not None and of_a.delimiter == ",")
+    has_whole_number = not all("," in text for text in sample)
+    if are_pairs and (
+        any(map(_NO_PAIR_OF_INTEGERS.search, sample)) or (has_whole_number and not a_has_commas)
+    ):
+        return [Dialect(BLANKS)]
+    headers = (split(line.text, ",") for line in above if ", " not in line.text)
+    if any(
+        len(cells) == len(split(last.text, ",")) and not (cells[0] and is_value(cells[-1]))
+        for cells in headers
+    ):
+        return [as_delimiter]  # a header names the columns
+    # Two such lines are a square matrix in A. In b they are one only if it is diagonal, as the identity is.
+    is_diagonal = a_has_commas and re.fullmatch(r"\S*[1-9]0*,0 0,\d+", " ".join(sample))
+    is_matrix = are_pairs and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal)
+    return [as_delimiter] if is_matrix else [as_delimiter, as_mark]
+
+
+def _find_delimiter(sample: list[str]) -> str:
+    """Return the delimiter that leaves the fewest characters outside numbers, of those that occur."""
+    unquoted = "".join(re.sub(r'"[^"]*"', "0", text).strip().rstrip("; \t") for text in sample)
     found = [mark for mark in ";|\t ," if mark in re.sub(" *, *", ",", unquoted)]
     if "\t" in found:
         found.insert(found.index("\t") + 1, BLANKS)
         if _tabs_only_align(sample):
             found.remove("\t")
-    if found == [","] and all(_ONE_COMMA.fullmatch(line.text) for line in sample):
-        return ";" if _is_one_column(sample, hints) else ","
-    best = min(found, key=lambda mark: sum(_leftover(line, mark) for line in sample), default=BLANKS)
-    if best == BLANKS and "," in found and _LABEL_WITH_DIGITS.fullmatch(lines[-1].text):
-        if not (decimal := hints.decimal or hints.a.decimal):
-            raise lines[-1].error(f"the comma may end the row's label or be part of a number; {_ADVICE}")
-        return BLANKS if decimal == "comma" else ","
-    return best
+    return min(found, key=lambda mark: sum(_leftover(text, mark) for text in sample), default=BLANKS)
 
 
-def _leftover(line: Line, delimiter: str) -> int:
-    cells = split(line.text, delimiter)
+def _leftover(text: str, delimiter: str) -> int:
+    cells = split(text, delimiter)
     if len(cells) > 1 and cells[0][:1].isalpha():  # a label
         del cells[0]
-    return sum(len(cell) for cell in cells if not is_value(cell))
+    return sum(len(cell) - cell.count(" ") for cell in cells if not is_value(cell))
 
 
-def _tabs_only_align(sample: list[Line]) -> bool:
+def _tabs_only_align(sample: list[str]) -> bool:
     """Whether several tabs are one delimiter, as opposed to the ends of empty cells."""
-    rows = [split(line.text, "\t") for line in sample]
-    if len({len(row) for row in rows}) > 1:
+    gaps = {tuple(map(bool, split(text, "\t"))) for text in sample}
+    if len(set(map(len, gaps))) > 1:
         return True
-    same_gaps = len({tuple(map(bool, row)) for row in rows}) == 1
-    return same_gaps and "\t\t" in sample[0].text.strip() and len(rows) != len(rows[0])
+    return len(gaps) == 1 and "\t\t" in sample[0].strip() and len(sample) != len(gaps.pop())
 
 
-def _is_one_column(sample: list[Line], hints: Hints) -> bool:
-    """Whether lines such as ``1,5`` are one number with a decimal comma, and not two whole numbers."""
-    if hints.decimal:
-        return hints.decimal == "comma"
-    if any(_SURELY_A_FRACTION.search(line.text) for line in sample):
-        return True
-    if hints.shape is None or (len(sample) == 1 and hints.shape[0] == 2):
-        return False  # a matrix of two columns, or a row vector
-    if hints.a.decimal:
-        return hints.a.decimal == "comma"
-    if not all("," in line.text for line in sample):
-        return True
-    raise sample[0].error(f"{sample[0].text.strip()!r} may be one number or two; {_ADVICE}")
-
-
-def find_decimal(rows: list[Line], delimiter: str, hints: Hints) -> Decimal | None:
-    """The decimal mark, if the cells show one.
+def find_decimal(rows: Iterable[Line], delimiter: str, flags: Flags, of_a: Dialect | None) -> Decimal:
+    """Return the decimal mark that the cells show.
 
     A cell such as ``1,234`` proves nothing. It is read as a fraction if other cells show that mark in
     fractions, and as thousands only if another cell, such as ``1,234.5``, groups its digits that way.
     """
-    if not any("," in "".join(row.cells) for row in rows):
-        return "point" if delimiter == "," or any("." in "".join(row.cells) for row in rows) else None
-    proof: dict[Decimal, tuple[Line, str]] = {}
-    unclear: dict[Decimal, tuple[Line, str]] = {}
+    proof: dict[Decimal, tuple[int, str]] = {}
+    unclear: dict[Decimal, tuple[int, str]] = {}
     grouping = False
     for row in rows:
+        text = "".join(row.cells)
+        if ("," not in text or "comma" in proof) and ("." not in text or "point" in proof):
+            continue
         for cell in row.cells:
-            marks = cell.count(",") + cell.count(".")
-            mark: Decimal = "comma" if "," in cell else "point"
-            if not marks or (marks == 1 and mark in proof):
-                continue
             point, comma = parse(cell, "point"), parse(cell, "comma")
-            if point is not None and comma is not None:
-                unclear.setdefault(mark, (row, cell))
-            elif point is not None or comma is not None:
-                proof.setdefault("comma" if point is None else "point", (row, cell))
-                if marks > 1 and cell[-1] not in "ij)":  # a complex number has a mark in each part
-                    grouping = True
+            if (point is None) != (comma is None):
+                proof.setdefault("comma" if point is None else "point", (row.number, cell))
+                grouping |= "," in cell and "." in cell
+            elif point != comma and re.search("[.,]", cell):
+                unclear.setdefault("comma" if "," in cell else "point", (row.number, cell))
+    advice = f"pass {flags.spell('decimal', 'point')} or {flags.spell('decimal', 'comma')}"
     if len(proof) == 2:
-        (row, cell), (first, example) = sorted(proof.values(), reverse=True)
-        raise row.error(f"{cell!r} and {example!r} on line {first.number} have different decimal marks")
-    decimal = next(iter(proof), None) or ("comma" if delimiter == ";" else hints.a.decimal) or "point"
+        (first, example), (number, cell) = sorted(proof.values())
+        raise Line(number, "").error(f"{cell!r} and {example!r} on line {first} have different decimal marks")
+    expects_comma = delimiter == ";" or (of_a is not None and of_a.decimal == "comma")
+    decimal = next(iter(proof), "comma" if expects_comma and unclear else "point")
     doubt = unclear.get("point" if decimal == "comma" else "comma")
     if doubt and not grouping:
-        raise doubt[0].error(f"{doubt[1]!r} may be a fraction or thousands; {_ADVICE}")
+        raise Line(doubt[0], "").error(f"{doubt[1]!r} may be a fraction or thousands; {advice}")
     return decimal

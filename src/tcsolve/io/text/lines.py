@@ -1,9 +1,11 @@
 """The lines that may be rows or titles."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import IO, NamedTuple
 
+from tcsolve.device import host_memory
 from tcsolve.io.errors import InputError
 
 _SPREADSHEET_ERROR = r"N/A|NV\b|[A-Z/0]+[!?]|#{3,}\s*[,;\t]"
@@ -16,6 +18,7 @@ _RESPELLINGS = {  # of what would be cut in the wrong place
     re.compile(r" (?<=[\d.] )([+-]) +(?=[\d.]+(?:[eE][+-]?\d+)?[ij])"): r"\1",  # 1 + 2i
     re.compile(r"-(?<=[ED][+-]\d\d-)(?=\d?\.\d+[ED][+-]\d\d(?![ij]))"): " -",  # 1.0E+00-2.0E+00
 }
+_BYTES_PER_CHARACTER = 100  # of a line of short numbers, once it is split into cells and parsed
 
 
 class Line(NamedTuple):
@@ -38,21 +41,24 @@ class Line(NamedTuple):
         return InputError(f"{place}: {message}")
 
 
-def numbered(texts: Iterable[str]) -> Iterator[Line]:
-    """The lines that are not blank, numbered as an editor numbers them."""
-    for number, text in enumerate(texts, 1):
+def numbered(stream: IO[str]) -> Iterator[Line]:
+    """Yield the lines that are not blank, numbered as an editor numbers them."""
+    longest = host_memory() // _BYTES_PER_CHARACTER
+    for number, text in enumerate(iter(partial(stream.readline, longest), ""), 1):
         if "\0" in text:
             raise InputError(f"line {number} holds binary data: the file is damaged, or in an unknown format")
+        if len(text) == longest:
+            raise InputError(f"line {number} is too long for the free memory; a .npy file needs far less")
         text = text.replace("\ufeff", "").replace("\u200b", "").rstrip("\n\x1a")  # invisible in an editor
         if text.strip():
             yield Line(number, text)
 
 
-def table_lines(texts: Iterable[str]) -> Iterator[Line]:
-    """The lines that hold more than delimiters, rules and comments."""
-    for line in numbered(texts):
-        text = _COMMENT.sub("", line.text)
-        if not _FILLER.fullmatch(text) and not text.lstrip().startswith(_REMARKS):
-            for pattern, replacement in _RESPELLINGS.items():
-                text = pattern.sub(replacement, text)
-            yield Line(line.number, text)
+def content(text: str) -> str:
+    """Return a line without its comment, or nothing if it holds only delimiters and rules."""
+    text = _COMMENT.sub("", text)
+    if _FILLER.fullmatch(text) or text.lstrip().startswith(_REMARKS):
+        return ""
+    for pattern, replacement in _RESPELLINGS.items():
+        text = pattern.sub(replacement, text)
+    return text

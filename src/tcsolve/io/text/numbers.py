@@ -2,16 +2,15 @@
 
 import cmath
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from tcsolve.arrays import Array
+from tcsolve.io.text.flags import Decimal
 from tcsolve.io.text.lines import Line
-
-Decimal = Literal["point", "comma"]
 
 _TYPOGRAPHY = str.maketrans("−–\x96\xa0\u2009\u202f’\x92", "---   ''")  # \x96 and \x92 are Windows-1252
 _GROUPED = {
@@ -41,6 +40,7 @@ def parse(cell: str, decimal: Decimal) -> float | complex | None:
         return None
 
 
+@functools.lru_cache(1024)
 def is_value(cell: str) -> bool:
     """Whether `cell` is a number, or stands where a number is missing, as opposed to a word."""
     is_number = parse(cell, "point") is not None or parse(cell, "comma") is not None
@@ -76,7 +76,4 @@ def _complaint(cell: str) -> str:
         return "'*' marks a scale factor in MATLAB's rounded display; save the matrix with writematrix"
     if _ACCOUNTING.fullmatch(cell):
         return f"{cell!r} is not a number; if it is negative, put a minus sign in front"
-    return (
-        f"{cell[:40]!r} is not a number; start a title or a remark with '# ', "
-        "and leave the header's cell empty above row labels"
-    )
+    return f"{cell[:40]!r} is not a number; --header skips a title, and --index a column of labels"

@@ -1,121 +1,223 @@
-"""A matrix from delimited text."""
+"""The readings of a file of delimited text, and the matrix that each gives.
 
+A file is streamed twice, to count its rows and to fill the matrix, so that its text is never held whole.
+"""
+
+import array
+import dataclasses
+import itertools
 import re
-from collections import Counter
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from tcsolve.io.decoding import read_text
+import numpy as np
+
+from tcsolve.arrays import Array
+from tcsolve.device import host_memory
+from tcsolve.device.layout import spans
+from tcsolve.io.decoding import open_text
 from tcsolve.io.errors import InputError, counted
-from tcsolve.io.text.dialect import BLANKS, find_decimal, find_delimiter, split
-from tcsolve.io.text.header import is_row, is_upper_level, judge_first_row, require_no_row_above, with_corner
-from tcsolve.io.text.labels import count_labels, holds_words
-from tcsolve.io.text.lines import Line, numbered, table_lines
-from tcsolve.io.text.numbers import is_value, parse_rows
-from tcsolve.io.text.records import Findings, Hints, Table
+from tcsolve.io.text.dialect import BLANKS, Dialect, find_decimal, find_dialects, split
+from tcsolve.io.text.flags import Flags
+from tcsolve.io.text.lines import Line, content, numbered
+from tcsolve.io.text.numbers import is_value, parse, parse_rows
+from tcsolve.io.text.outline import Outline, find_outline
+from tcsolve.io.text.printed import Alignment, find_alignment, with_corner
 
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;]*', re.IGNORECASE)  # Excel's
 _LIKE_A_COMMENT = re.compile(r"[#%!]\S")
+_HEAD_CHARACTERS, _HEAD_LINES = 1 << 14, 8  # the outline is judged by so much text, and so many lines more
+_CELLS_AT_A_TIME = 1 << 12
 
 
-def read_table(path: Path, hints: Hints) -> Table:
-    texts = read_text(path).split("\n")
-    blank = (number for number, text in enumerate(texts[:-1], 1) if not text.strip('" ,;\t'))
-    found = Findings(blank_line=next(blank, None))
-    lines, delimiter = _cells(list(table_lines(texts)), hints)
-    body, skipped = _body(lines, delimiter, found, hints)
-    if found.labels:
-        _require_no_hidden_row(texts, delimiter, skipped + len(body[0].cells))
-    found.first_line = body[0].number
-    found.decimal = hints.decimal or find_decimal(body, delimiter, hints)
-    if found.decimal == "comma" and not hints.decimal:
-        found.notes.append("read commas as decimal marks")
-    return Table(parse_rows(body, found.decimal or "point", skipped), found)
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """One reading: the entries lie below line `header`, and right of `index` columns of labels."""
+
+    path: Path
+    flags: Flags
+    dialect: Dialect
+    alignment: Alignment | None
+    outline: Outline
+    header: int
+    index: int
+    first: Line
+    rows: int = 0
+    # For each number of columns that may be labels, a key for each row.
+    keys: dict[int, Array] = dataclasses.field(default_factory=dict, compare=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.outline.width - self.index
+
+    def lines(self) -> Iterator[Line]:
+        """Yield the rows, split into cells."""
+        with open_text(self.path) as stream:
+            for line in itertools.dropwhile(lambda line: line.number <= self.header, numbered(stream)):
+                text = content(line.text)
+                if text != line.text and self._is_hidden_row(line):
+                    text = line.text
+                if text and not _DECLARATION.fullmatch(text):
+                    line = Line(line.number, text, split(text, self.dialect.delimiter))
+                    yield self.alignment.align(line) if self.alignment else line
+
+    def _is_hidden_row(self, line: Line) -> bool:
+        """Whether a row's label starts like a comment, as #1 and %change do."""
+        margin, width, labels = self.outline.margin, self.outline.width, self.outline.labels
+        if not labels or not _LIKE_A_COMMENT.search(line.text):
+            return False
+        cells = split(line.text, self.dialect.delimiter)[margin : margin + width]
+        if len(cells) < width or not all(map(is_value, cells[labels:])):
+            return False
+        if not _LIKE_A_COMMENT.search(" ".join(cells[:labels])):
+            return False
+        if self.flags.index is None:
+            row = self.flags.spell("index", self.index)
+            raise line.error(f"this may be a row ({row}), or a comment, whose mark needs a space after it")
+        return True
+
+    def load(self) -> Array:
+        rows, columns = self.shape
+        _require_room(rows, 8 * columns)
+        values = np.empty(self.shape)
+        start, lines = self.outline.margin + self.index, map(self._entries, self.lines())
+        for span in spans(0, rows, 1 + _CELLS_AT_A_TIME // columns):
+            chunk = list(itertools.islice(lines, span.stop - span.start))
+            if len(chunk) < span.stop - span.start:
+                raise InputError("it was changed while it was read")
+            block = parse_rows(chunk, self.dialect.decimal or "point", start)
+            if not np.can_cast(block.dtype, values.dtype):
+                _require_room(rows, block.itemsize * columns)
+                values = values.astype(block.dtype)
+            values[span] = block
+        return values
+
+    def _entries(self, line: Line) -> Line:
+        margin, width, remarks = self.outline[:3]
+        stop = margin + width
+        if len(line.cells) < stop + remarks or line.length > stop + remarks or any(line.cells[:margin]):
+            values = counted(line.length - line.indent, "value")
+            advice = f"; if it is a title, pass {self.flags.spell('header', line.number)}"
+            raise line.error(
+                f"the row has {values}, but other rows have {width + remarks}"
+                + advice * (line.number == self.first.number)
+            )
+        return line._replace(cells=line.cells[margin + self.index : stop])
+
+    def label(self, line: Line, index: int) -> str:
+        return " ".join(" ".join(line.cells[self.outline.margin :][:index]).split())
+
+    def notes(self) -> list[str]:
+        margin, width, remarks = self.outline[:3]
+        stop = margin + width
+        has_gap = len(self.first.cells) == self.rows > width > 1 and "" in self.first.cells
+        happened = {
+            f"skipped {_span('line', 1, self.header)} as a title or header": self.header,
+            f"skipped {_span('column', margin + 1, margin + self.index)} as row labels": self.index,
+            f"skipped {_span('column', stop + 1, stop + remarks)} as remarks": remarks,
+            f"skipped column {1 if margin else stop + 1} as empty, so the matrix is not square": has_gap,
+            "read commas as decimal marks": self.dialect.decimal == "comma" and not self.flags.decimal,
+        }
+        return [note for note, is_true in happened.items() if is_true]
 
 
-def _body(lines: list[Line], delimiter: str, found: Findings, hints: Hints) -> tuple[list[Line], int]:
-    """The cells that have to be numbers, and how many columns are left of them."""
-    usual = Counter(line.length for line in reversed(lines)).most_common(1)[0][0]
-    first = next((i for i, line in enumerate(lines) if is_row(line, lines[-1], delimiter, usual)), -1)
-    above, rows = lines[:first], lines[first:]
-    margin, width = _extent(above, rows, found)
-    above, rows = _columns(above, margin), _columns(rows, margin, margin + width)
-    headers = [line for line in above if line.length >= width]
-    found.has_header = bool(headers)
-    while headers and width > 1 and holds_words(rows, width - 1):
-        found.notes.append(f"skipped column {margin + width} as remarks")
-        width -= 1
-    labels = count_labels(above, _columns(rows, 0, width), delimiter, hints)
-    body = _columns(rows, labels, width)
-    is_titled = bool(above) and not is_upper_level(above[-1], rows[0], labels)
-    if judge_first_row(body, found, hints, is_titled):
-        above.append(rows.pop(0))
-        del body[0]
-        found.has_header = True
-        found.row_may_be_header = False
-    elif headers and headers[0].indent and all(map(is_value, headers[0].cells[labels:])):
-        cause = "the cell is empty, as in a header, but then b does not fit; write 0 for a zero"
-        found.doubt = headers[0].error(cause, margin + 1)
-    require_no_row_above(above, rows, labels)
-    if labels and above and not headers and width == len(rows) and is_value(rows[0].cells[0]):
-        found.index_doubt = _title_or_header(above[-1], rows[0])
-    if above:
-        span = _span("line", above[0].number, above[-1].number)
-        found.notes.insert(0, f"skipped {span} as a title or header")
-    if labels:
-        found.labels = [" ".join(row.cells[:labels]).split() for row in rows]
-        found.notes.append(f"skipped {_span('column', margin + 1, margin + labels)} as row labels")
-    return body, margin + labels
+def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int) -> list[Table]:
+    """Return a reading for each dialect and header that the file allows. For b, `a` is the dialect of A."""
+    head = _head(path, flags.header or 0)
+    declared = _DECLARATION.fullmatch(head[0].text)
+    if declared and len(head) > 1:
+        head, dialects = head[1:], [Dialect(declared[1])]
+    else:
+        dialects = find_dialects(head, flags, a)
+    tables = []
+    for dialect in dialects:
+        lines = [
+            line._replace(cells=list(map(sys.intern, split(line.text, dialect.delimiter)))) for line in head
+        ]
+        alignment = None
+        if dialect.delimiter == BLANKS:
+            alignment = find_alignment(lines)
+            lines = [alignment.align(line) if alignment else with_corner(line, lines[-1]) for line in lines]
+        outline = find_outline(lines, flags, columns_of_a, dialect.delimiter == BLANKS)
+        if outline.labels >= outline.width:
+            raise head[-1].error(f"{flags.spell('index', flags.index)} leaves no column of numbers")
+        header = min(outline.headers)
+        table = _scan(Table(path, flags, dialect, alignment, outline, header, outline.labels, head[0]), a)
+        first_rows = list(itertools.islice(table.lines(), sum(line.number > header for line in lines)))
+        for header in outline.headers:
+            skipped = sum(row.number <= header for row in first_rows)
+            keys = {index: column[skipped:] for index, column in table.keys.items()}
+            tables.append(
+                dataclasses.replace(
+                    table, header=header, first=first_rows[skipped], rows=table.rows - skipped, keys=keys
+                )
+            )
+    return tables
 
 
-def _title_or_header(line: Line, row: Line) -> InputError | None:
-    if line.text.startswith(('"', " ")) or row.text.startswith('"'):  # no title looks so
-        return None
-    return line.error(
-        "this may be a title above a square matrix, or a header without a name for the first column; "
-        "start a title with '# ', or delete that column if it is an index"
+def _head(path: Path, header: int) -> list[Line]:
+    head, characters = [], 0
+    with open_text(path) as stream:
+        lines = (Line(line.number, text) for line in numbered(stream) if (text := content(line.text)))
+        for line in lines:
+            head.append(line)
+            characters += len(line.text) * (line.number > header)
+            if characters > _HEAD_CHARACTERS:
+                head += itertools.islice(lines, _HEAD_LINES)
+                break
+    if not head:
+        raise InputError("the file is empty, but for blank lines and comments")
+    if header and header not in (line.number for line in head):
+        raise InputError(f"--header names line {header}, which is blank, a comment or beyond the end")
+    return head
+
+
+def _scan(table: Table, a: Dialect | None) -> Table:
+    """Count the rows, encode their labels and find the decimal mark, in one pass."""
+    outline, columns = table.outline, table.shape[1]
+    keys = {
+        index: array.array("q")
+        for index in (table.index, outline.proposed)
+        if 0 < index < table.index + columns
+    }
+    rows = 0
+
+    def entries() -> Iterator[Line]:
+        nonlocal rows
+        for rows, line in enumerate(table.lines(), 1):
+            if rows.bit_count() == 1:  # there has to be room for as many again
+                _require_room(rows, 8 * (columns + len(keys)))
+            for index, column in keys.items():
+                column.append(key(table.label(line, index)))
+            cells = line.cells[outline.margin :][table.index : outline.width]
+            if line.number > max(outline.headers) or all(map(is_value, cells)):  # a title shows no mark
+                yield Line(line.number, "", cells)
+
+    lines = entries()
+    decimal = table.flags.decimal or table.dialect.decimal
+    decimal = decimal or find_decimal(lines, table.dialect.delimiter, table.flags, a)
+    for _ in lines:
+        pass
+    encoded = {index: np.frombuffer(column, np.int64) for index, column in keys.items()}
+    return dataclasses.replace(
+        table, dialect=table.dialect._replace(decimal=decimal), rows=rows, keys=encoded
     )
 
 
-def _require_no_hidden_row(texts: list[str], delimiter: str, width: int) -> None:
-    """Refuse a row whose label starts like a comment, as #1 and %change do."""
-    for line in numbered(texts):
-        cells = split(line.text, delimiter) if _LIKE_A_COMMENT.match(line.text) else []
-        if len(cells) == width and all(map(is_value, cells[1:])):
-            raise line.error("this may be a row or a comment; quote its label, or put a space after the mark")
+def key(label: str) -> int:
+    """Encode a label in 8 bytes: a whole number as itself, and any other as a negative hash."""
+    if label.isdecimal() and len(label) < 19:
+        return int(label)
+    number = parse(label.removeprefix("[").removesuffix(",]").replace(",", "."), "point")  # R prints [1,]
+    if isinstance(number, float) and number.is_integer() and 0 <= number < 2**53:
+        return int(number)
+    return -1 - hash(label if number is None else repr(number)) % 2**62
 
 
-def _cells(lines: list[Line], hints: Hints) -> tuple[list[Line], str]:
-    declared = _DECLARATION.fullmatch(lines[0].text) if lines else None
-    lines = lines[1:] if declared else lines
-    if not lines:
-        raise InputError("the file is empty, but for blank lines and comments")
-    delimiter = declared[1] if declared else find_delimiter(lines, hints)
-    lines = [line._replace(cells=split(line.text, delimiter)) for line in lines]
-    return (with_corner(lines) if delimiter == BLANKS else lines), delimiter
-
-
-def _extent(above: list[Line], rows: list[Line], found: Findings) -> tuple[int, int]:
-    """How many columns are an empty margin, and how many follow it. Every row has to fill those."""
-    lengths = Counter(row.length for row in rows)
-    start = min(row.indent for row in rows)
-    stop = max(lengths, key=lambda length: (lengths[length], length))  # the most usual, and then the longest
-    for row in rows:
-        if len(row.cells) < stop or row.length > stop:
-            values = counted(row.length - start, "value")
-            raise row.error(f"the row has {values}, but other rows have {stop - start}")
-    names = above[-1].cells if above else []
-    cells = rows[0].cells
-    named = [column for column, name in enumerate(names) if name]
-    if len(named) > 1 and len(names) <= len(cells):
-        for column in set(named).difference(range(start, stop)):
-            raise rows[0].error(f"the cell under {names[column]!r} is empty", column + 1)
-    if len(cells) == len(rows) and 1 < stop - start < len(rows) and not all(cells):
-        found.notes.append(f"skipped column {cells.index('') + 1} as empty, so the matrix is not square")
-    return start, stop - start
-
-
-def _columns(lines: list[Line], start: int, stop: int | None = None) -> list[Line]:
-    return [line._replace(cells=line.cells[start:stop]) for line in lines]
+def _require_room(rows: int, bytes_per_row: int) -> None:
+    if rows * bytes_per_row > host_memory():
+        raise InputError("its numbers are too many for the free memory")
 
 
 def _span(unit: str, first: int, last: int) -> str:
