@@ -1,6 +1,6 @@
 """What `lu_factor` and `cho_factor` return where SciPy has a tuple."""
 
-from functools import cached_property
+import threading
 from typing import Any, NoReturn
 
 import numpy as np
@@ -48,7 +48,12 @@ class _NoArrays:
 
 
 class Factored(_NoArrays):
-    """A solver. A small host matrix takes the direct route, and gets its solver only if it needs one."""
+    """A solver. A small host matrix takes the direct route, and gets its solver only if it needs one.
+
+    Threads take turns with small factors too, since SciPy's getrs renumbers the pivots in place as it runs.
+    """
+
+    _solver: Solver | None = None
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class Factored(_NoArrays):
         assume_a: str | None,
         options: Options,
     ) -> None:
-        self.shape = a.shape
+        self.shape, self._lock = a.shape, threading.Lock()
         self.warning: Warning | None = None
         self._restore, self._arguments = restore, (lower, check_finite, assume_a, options)
         self._small = self._factor_directly(a)
@@ -79,10 +84,12 @@ class Factored(_NoArrays):
         with np.errstate(all="ignore"):
             return factor_small(copy, self._problem)
 
-    @cached_property
-    def _solver(self) -> Solver:
-        assert self._small is not None
-        return self._make_solver(self._small.a, may_borrow=True)
+    def _get_solver(self) -> Solver:
+        with self._lock:
+            if self._solver is None:
+                assert self._small is not None
+                self._solver = self._make_solver(self._small.a, may_borrow=True)
+            return self._solver
 
     def _make_solver(self, a: Any, may_borrow: bool) -> Solver:
         lower, check_finite, assume_a, options = self._arguments
@@ -99,23 +106,24 @@ class Factored(_NoArrays):
             b, dtype = unwrap_operand(b, "b", None), self._problem.dtype
             fits = isinstance(b, np.ndarray) and b.ndim in (1, 2) and b.size and len(b) == self.shape[0]
             if fits and result_dtype(dtype, b.dtype) == dtype:
-                with np.errstate(all="ignore"):
+                with self._lock, np.errstate(all="ignore"):
                     solution = solve_factored(self._small, b.reshape(len(b), -1), self._problem)
                 if solution:
                     warn_caller(solution.warning)
                     return self._restore(solution.x.T.astype(dtype, order="C", copy=False).reshape(b.shape))
-        return self._solver._solve(b, trans, False, check_finite=check_finite).x
+        return self._get_solver()._solve(b, trans, False, check_finite=check_finite).x
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the logarithm of the determinant, as `Solver.slogdet` does."""
-        return self._solver.slogdet(atol)
+        return self._get_solver().slogdet(atol)
 
     def __getstate__(self) -> dict[str, Any]:
         """Small factors are made again, with the same bits."""
-        return super().__getstate__() | {"_small": self._small and self._small.a}
+        with self._lock:
+            return super().__getstate__() | {"_small": self._small and self._small.a, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"_lock": threading.Lock()})
         if state["_small"] is not None:
             self._small = self._factor_directly(state["_small"])
 

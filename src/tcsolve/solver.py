@@ -80,7 +80,7 @@ class Solver:
     ) -> None:
         """With `may_borrow`, the matrices of updates are not copied."""
         self.shape, self._comm, self._may_borrow = a.shape, a.comm, may_borrow
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # whatever `_take` sets is read and written under it
         self._name = f"the one from call {a.comm.calls} on the communicator"
         self._take(a, problem, restore, keep, handover)
 
@@ -114,13 +114,18 @@ class Solver:
             if self._comm.size > 1:
                 factors = str(self._factorization or "none")  # an error can leave one rank with others
                 require_agreement(self._comm, call=call, solver=self._name, factors=factors, **arguments)
-            yield
+            try:
+                yield
+            finally:
+                # The next thread may work on another stream. A grid has one thread, and may have lost a peer.
+                if self._ladder and self._comm.size == 1:
+                    self._ladder.matrix.device.wait_for_stream()
 
     def _factor(self) -> None:
-        progress = self._problem.settings.progress
-        with self._comm.guard(), self._turn("factorize"), observing(progress) as observer:
+        with self._comm.guard(), self._turn("factorize"):
             if self._ladder:
-                self._ladder.factor_ahead(observer)
+                with observing(self._problem.settings.progress) as observer:
+                    self._ladder.factor_ahead(observer)
 
     # ---- Solving
 
@@ -156,11 +161,12 @@ class Solver:
             x, of the same kind and on the same device as the matrix was.
         """
         # The usual call of an inner loop has nothing to convert or to check.
-        is_usual = x0 is tol is maxiter is None and type(b) is np.ndarray and b.dtype == self.dtype
+        is_usual = x0 is tol is maxiter is None and type(b) is np.ndarray
         if is_usual and trans in _TRANS and refine in (None, "none"):
-            settings = self._problem.settings if refine is None else self._unrefined
-            if (x := self._solve_again(b, trans, settings)) is not None:
-                return x
+            with self._lock:
+                settings = self._problem.settings if refine is None else self._unrefined
+                if b.dtype == self.dtype and (x := self._solve_again(b, trans, settings)) is not None:
+                    return x
         return self._solve(b, trans, False, x0, tol=tol, refine=refine, maxiter=maxiter).x
 
     def solve_with_report(
@@ -177,12 +183,11 @@ class Solver:
         return self._solve(b, trans, True, x0, tol=tol, refine=refine, maxiter=maxiter)[:2]
 
     def _solve_again(self, b: Array | Matrix, trans: Trans, settings: Settings) -> Any:
-        """Return x by the short route, or None."""
-        with self._lock:
-            if self._ladder is None or not isinstance(b, np.ndarray):
-                return None
-            x = solve_again(self._ladder, b, trans, settings)
-            return None if x is None else self._restore(x)
+        """Return x by the short route, or None. The caller holds the lock."""
+        if self._ladder is None or not isinstance(b, np.ndarray):
+            return None
+        x = solve_again(self._ladder, b, trans, settings)
+        return None if x is None else self._restore(x)
 
     def _solve(
         self,
@@ -194,7 +199,7 @@ class Solver:
         estimates: bool = True,
         **options: Any,
     ) -> Answer:
-        with self._comm.guard():
+        with self._comm.guard(), self._lock:
             require_one_of("trans", trans, _TRANS)
             b = unwrap_operand(b, "b", self._comm)
             settings = override(self._problem.settings, options)
@@ -227,10 +232,11 @@ class Solver:
 
     def _reset_options(self, *names: str) -> None:
         """Give these options their defaults."""
-        settings = replace(self._problem.settings, **{name: getattr(Settings(), name) for name in names})
-        self._request, self._problem = (
-            each._replace(settings=settings) for each in (self._request, self._problem)
-        )
+        with self._lock:
+            settings = replace(self._problem.settings, **{name: getattr(Settings(), name) for name in names})
+            self._request, self._problem = (
+                each._replace(settings=settings) for each in (self._request, self._problem)
+            )
 
     def aspreconditioner(self) -> Any:
         """Return one unrefined application of the factors, as a ``LinearOperator``.
@@ -240,9 +246,11 @@ class Solver:
         """
         import scipy.sparse.linalg  # slow, and seldom needed
 
-        linalg = load_cupy("cupyx.scipy.sparse.linalg") if self._home.is_gpu else scipy.sparse.linalg
+        with self._lock:
+            is_on_gpu, dtype = self._home.is_gpu, self.dtype
+        linalg = load_cupy("cupyx.scipy.sparse.linalg") if is_on_gpu else scipy.sparse.linalg
         forward, adjoint = partial(self._apply, trans="N"), partial(self._apply, trans="C")
-        return linalg.LinearOperator(self.shape[::-1], forward, adjoint, matmat=forward, dtype=self.dtype)
+        return linalg.LinearOperator(self.shape[::-1], forward, adjoint, matmat=forward, dtype=dtype)
 
     def _apply(self, b: Array, trans: Trans) -> Array:
         with self._comm.guard(), self._turn("a preconditioner", vector=b, trans=trans):
@@ -298,8 +306,8 @@ class Solver:
             if self._ladder:
                 with observing(self._problem.settings.progress) as observer:
                     found, warning = find_determinant(self._ladder, atol, observer)
+            sign = np.complex128(found.sign) if self.dtype.kind == "c" else np.float64(found.sign.real)
         warn_caller(warning)
-        sign = np.complex128(found.sign) if self.dtype.kind == "c" else np.float64(found.sign.real)
         return LogDeterminant(sign, np.float64(found.log))
 
     # ---- Another matrix
@@ -406,8 +414,8 @@ class Solver:
     @property
     def nbytes(self) -> int:
         """The memory that this process holds for the factors and for the solver's own copy of the matrix."""
-        matrix = self._ladder.planner.placement.nbytes if self._ladder else 0
-        return matrix + (self._factorization.nbytes if self._factorization else 0)
+        with self._lock:
+            return self._ladder.nbytes if self._ladder else 0
 
     def close(self) -> None:
         """Release the memory. On a GPU it returns to CuPy's pool."""
@@ -421,8 +429,9 @@ class Solver:
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._refusal is _CLOSED else "no factors"
-        if factorization := self._factorization:
-            state = f"{factorization} on {factorization.method.device.name}"
-        m, n = self.shape
-        return f"<Solver {m} × {n} {self.dtype}: {state}, {self.nbytes / 2**20:.3g} MiB>"
+        with self._lock:
+            state = "closed" if self._refusal is _CLOSED else "no factors"
+            if factorization := self._factorization:
+                state = f"{factorization} on {factorization.method.device.name}"
+            m, n = self.shape
+            return f"<Solver {m} × {n} {self.dtype}: {state}, {self.nbytes / 2**20:.3g} MiB>"

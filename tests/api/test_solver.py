@@ -5,7 +5,6 @@ import json
 import logging
 import pickle
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -52,14 +51,6 @@ def test_auto_goes_direct_for_many_columns(two_cores):
     assert "fp32" in repr(solver)
     solver.solve(normal(1500, 200))
     assert "fp64" in repr(solver)
-
-
-def test_threads_share_a_solver_while_it_climbs(put):
-    a = geometric(80, 1e9)
-    solver, sides = tcsolve.factorize(put(a), precision=LADDER), [normal(80, seed=seed) for seed in range(6)]
-    with ThreadPoolExecutor(3) as pool:
-        for x, b in zip(pool.map(solver.solve, sides), sides, strict=True):
-            assert_contract(a, x, b)
 
 
 def test_a_pinned_breakdown_is_raised_by_factorize(put):

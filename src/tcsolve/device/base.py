@@ -88,6 +88,9 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027
         """Wait until all work on this device has finished."""
 
+    def wait_for_stream(self) -> None:  # noqa: B027
+        """Wait until the work that this thread has queued on its current stream has finished."""
+
     # ---- Memory and time
 
     def active(self) -> Context:

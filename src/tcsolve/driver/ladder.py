@@ -38,6 +38,11 @@ class Ladder:
     def matrix(self) -> Matrix:
         return self.planner.placement.matrix
 
+    @property
+    def nbytes(self) -> int:
+        """The memory of the factors, and of our own copy of A."""
+        return self.planner.placement.nbytes + (self.factorization.nbytes if self.factorization else 0)
+
     def solve(self, b: Array, problem: Problem, observer: Observer) -> Solution:
         """Solve for the vectors `b`, which are complex only if A is."""
         if not self.planner.analysis.is_finite:

@@ -64,6 +64,10 @@ class Cuda(Device):
     def wait(self) -> None:
         self.xp.cuda.Device(self.index).synchronize()
 
+    def wait_for_stream(self) -> None:
+        with self.active():
+            self.xp.cuda.get_current_stream().synchronize()
+
     def active(self) -> Context:
         return cast(Context, self.xp.cuda.Device(self.index))
 
