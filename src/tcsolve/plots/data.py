@@ -119,7 +119,10 @@ def _of_table(table: Any) -> Iterator[Curve]:
     several = table.matrix.nunique() > 1
     for row in table.itertuples():
         if isinstance(row.history, str):
-            raise ValueError("the column history holds text, as after a CSV file; keep tables as JSON")
+            raise ValueError(
+                "the column history holds text, as after a CSV file; keep a table with its to_pickle and "
+                "pandas.read_pickle, which lose no digit"
+            )
         yield Curve(
             label=f"{row.matrix}, {row.series}" if several else row.series,
             name=row.short,

@@ -302,6 +302,17 @@ def test_runs_without_figures_still_plot():
         plots.iteration_map(table)
 
 
+def test_the_advised_way_to_keep_a_table_loses_no_bit(table, tmp_path):
+    table.to_csv(tmp_path / "study.csv")
+    with pytest.raises(ValueError, match=r"holds text.* to_pickle and pandas\.read_pickle"):
+        plots.convergence(pandas.read_csv(tmp_path / "study.csv"))
+    table.to_pickle(tmp_path / "study.pkl")
+    kept = pandas.read_pickle(tmp_path / "study.pkl")
+    pandas.testing.assert_frame_equal(kept, table, check_exact=True)
+    for ours, theirs in zip(plots.convergence(kept).lines, plots.convergence(table).lines, strict=True):
+        assert_array_equal(ours.get_ydata(), theirs.get_ydata())
+
+
 def test_phases_add_up_to_each_time(tmp_path):
     path = tmp_path / "results.json"
     path.write_text(json.dumps(benchmark()))
@@ -329,7 +340,6 @@ def test_phases_show_the_largest_order_of_each_problem():
     ("draw", "error", "message"),
     [
         (lambda t: plots.convergence([1e-3]), TypeError, "one Report or a table"),
-        (lambda t: plots.convergence(t.astype({"history": str})), ValueError, "holds text"),
         (lambda t: plots.convergence(t, legend="best"), TypeError, "legend must be True or False"),
         (lambda t: plots.errors({}), TypeError, "expected the table"),
         (lambda t: plots.errors(t[:0]), ValueError, "no rows"),
