@@ -2,11 +2,13 @@
 
 import array
 import importlib
+import re
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse.linalg
 from support import assert_contract, host, normal, relative_error
 
 import tcsolve
@@ -76,6 +78,7 @@ def test_cond_may_be_any_kind_of_number(cond):
         (np.ma.masked_equal([4, 7], 7), "masked entries"),
         (np.array(["4", "seven"]), "must hold numbers"),
         (np.array([4, None]), "must hold numbers"),
+        ({"b": [4, 7]}, "it is a dict; pass an array"),
         (np.zeros(2, "f,f"), "must hold numbers"),
         (np.array([4, "NaT"], "m8[s]"), "NaN"),
     ],
@@ -84,6 +87,17 @@ def test_what_is_no_number_is_refused(b, words):
     for function in (tcsolve.solve, tcsolve.lstsq):
         with pytest.raises(ValueError, match=words):
             function([[2, 1], [1, 3]], b)
+
+
+@pytest.mark.parametrize("a", [scipy.sparse.linalg.aslinearoperator(np.tri(3)), lambda x: np.cumsum(x)])
+def test_an_operator_gets_advice_that_applies(a):
+    b = np.arange(3.0)
+    for call in (tcsolve.solve, tcsolve.lstsq, lambda a, b: tcsolve.factorize(a), tcsolve.lu_factor):
+        with pytest.raises(ValueError, match=r"needs the entries.*gmres") as caught:
+            call(a, b)
+    recipe = re.search(r"np\.column_stack\(.*\)(?=;)", str(caught.value))[0]
+    entries = eval(recipe, {"np": np, "a": a, "n": 3})
+    assert np.allclose(a(tcsolve.solve(entries, b)), b)
 
 
 def test_our_functions_may_replace_those_that_they_imitate(put, xp, monkeypatch):

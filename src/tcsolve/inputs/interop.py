@@ -4,6 +4,7 @@ A library is recognised by the type of its array. Attributes would mislead: a ta
 has one for each of its columns and notes.
 """
 
+import numbers
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -48,9 +49,11 @@ def _as_numbers(array: Array, name: str) -> Array:
             return array.astype(float)
         return array.astype(complex, casting="safe")
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must hold numbers, but its dtype is {array.dtype}; convert it with .astype(float)"
-        ) from error
+        if kind == "O" and not (array.ndim or isinstance(array.item(), numbers.Number)):
+            cause = f"it is a {type(array.item()).__name__}; pass an array of the entries"
+        else:
+            cause = f"its dtype is {array.dtype}; convert it with np.asarray({name}, float)"
+        raise ValueError(f"{name} must hold numbers, but {cause}") from error
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -64,6 +67,12 @@ def _unwrap_other(value: Any, name: str) -> tuple[Array, Restore]:
         return value, device_of(value).to_device
     if is_instance(value, "torch", "Tensor"):
         return _through_dlpack(_plain_tensor(value, name), sys.modules["torch"])
+    if callable(value) and not hasattr(kind, "__array__"):  # a LinearOperator is callable too
+        raise ValueError(
+            f"{name} is a {kind.__name__}, and tcsolve needs the entries of an array. For an operator on n "
+            f"unknowns they are np.column_stack([{name}(e) for e in np.eye(n)]); scipy.sparse.linalg.gmres "
+            "and lsqr need only its products"
+        )
     if hasattr(kind, "toarray") or hasattr(kind, "todense"):
         raise _sparse(name)
     if is_instance(value, "jax.core", "Tracer"):
