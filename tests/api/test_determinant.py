@@ -81,6 +81,16 @@ def test_exact_cases():
     assert huge.logabsdet == pytest.approx(np.log(101) + 100_000 * np.log(2), rel=1e-15)
 
 
+@pytest.mark.parametrize("assume_a", [None, "gen"])
+@pytest.mark.parametrize("below", [59, 1], ids=["full", "bidiagonal"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_ill_conditioned_triangle_has_an_exact_determinant(put, assume_a, below, transposed):
+    a = (1 + 1j) * (np.eye(60) - 3 * np.triu(np.tri(60, k=-1), -below))  # (1 + i)⁶⁰ = −2³⁰
+    a = put(a.T if transposed else a)
+    for factors in tcsolve.factorize(a, assume_a=assume_a), tcsolve.lu_factor(a):
+        assert factors.slogdet() == pytest.approx((-1, 30 * np.log(2)), abs=1e-13)
+
+
 def test_a_singular_matrix(put):
     with pytest.warns(scipy.linalg.LinAlgWarning, match="singular"):
         factors = tcsolve.lu_factor(put(normal(20, 20) * [1, 0, *[1] * 18]), precision=LADDER)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import device_of
-from tcsolve.device.layout import spans
+from tcsolve.device.layout import spans, strips
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.structure import WHOLE, Structure
 from tcsolve.precision import U, double
@@ -92,6 +92,19 @@ def prove_hermitian(a: Matrix) -> bool:
     with device_of(a.local).active():
         tiles = [(i, j) for i in spans(0, len(a.local), _STRIP) for j in spans(0, i.stop, _STRIP)]
         return all(bool((a.local[i, j] == a.local[j, i].conj().T).all()) for i, j in tiles)
+
+
+def prove_triangular(a: Matrix) -> bool:
+    """Return whether A is known to be zero on one side of its diagonal."""
+    if a.part.mirror or 0 in (a.part.below, a.part.above):
+        return not a.part.mirror
+    home, below, above = device_of(a.local), False, False
+    with home.active():
+        rows, columns = (home.to_device(axis.indices()) for axis in (a.rows, a.columns))
+        for i, j in strips(a.local, home.strip_entries):
+            offsets = (rows[i, None] - columns[j]) * (a.local[i, j] != 0)
+            below, above = below or bool((offsets > 0).any()), above or bool((offsets < 0).any())
+    return not (any(a.comm.allgather(below)) & any(a.comm.allgather(above)))
 
 
 def draw_test_vectors(diagonal: Array) -> Array:

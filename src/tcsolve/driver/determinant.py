@@ -3,7 +3,7 @@
 import numpy as np
 
 from tcsolve import errors
-from tcsolve.driver.analysis import prove_hermitian
+from tcsolve.driver.analysis import prove_hermitian, prove_triangular
 from tcsolve.driver.ladder import Ladder
 from tcsolve.driver.steps import Factorization
 from tcsolve.driver.strategy import Strategy, next_strategy
@@ -15,6 +15,8 @@ from tcsolve.progress import Observer
 from tcsolve.refinement.determinant import estimate_log_error
 from tcsolve.report import Attempt, Status
 from tcsolve.solution import Solution
+
+_ZERO = Determinant(0, -np.inf, 0)
 
 
 def find_determinant(
@@ -28,7 +30,7 @@ def find_determinant(
     try:
         factorization = _climb(ladder, atol, observer)
     except SingularMatrixError:
-        return Determinant(0, -np.inf, 0), None
+        return _ZERO, None
     except MemoryError:  # solves may well have done with less
         ladder.start_from(before)
         raise
@@ -38,7 +40,15 @@ def find_determinant(
         scales = sum(int(side.on_host.sum(dtype=int)) for side in (a.rows, a.columns))
         determinant = a.matrix.comm.bcast(factorization.factors.determinant().shifted(-scales))
         rcond = factorization.diagnostics.estimate_rcond(False, enough=2 * U) if factorization.is_fp64 else 1
-    return determinant, errors.ill_conditioned(rcond, "the determinant") if rcond < 2 * U else None
+    if not rcond < 2 * U:
+        return determinant, None
+    if not prove_triangular(a.matrix):
+        return determinant, errors.ill_conditioned(rcond, "the determinant")
+    # The determinant of a triangle is the product of its diagonal, however ill-conditioned it is.
+    steps = np.arange(a.matrix.shape[0])
+    with a.matrix.device.active():
+        diagonal = a.matrix.entries(steps, steps)
+    return Determinant.of(diagonal) if diagonal.all() else _ZERO, None
 
 
 def _climb(ladder: Ladder, atol: float | None, observer: Observer) -> Factorization:
