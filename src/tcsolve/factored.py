@@ -6,17 +6,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device import device_of
-from tcsolve.direct.single import SmallFactors, factor_small, solve_factored
+from tcsolve.device import device_of, to_host
+from tcsolve.direct.single import SmallFactors, factor_small, find_small_determinant, solve_factored
 from tcsolve.driver.problem import Problem
 from tcsolve.errors import LinAlgWarning, SingularMatrixError, warn_caller
 from tcsolve.inputs.interop import Restore, restore_like, sample_of
-from tcsolve.inputs.rhs import RhsLayout, Trans
+from tcsolve.inputs.rhs import RhsLayout, Trans, from_vectors, to_vectors
 from tcsolve.inputs.validation import result_dtype
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.distributed import unwrap_operand
 from tcsolve.matrix.structure import declared
-from tcsolve.options import Options, parse
+from tcsolve.options import Options, parse, require_atol
+from tcsolve.precision import native
 from tcsolve.reuse import unfactored
 from tcsolve.routes import detect_structure
 from tcsolve.solver import LogDeterminant, Solver
@@ -102,20 +103,36 @@ class Factored(_NoArrays):
         return solver
 
     def solve(self, b: Any, trans: Trans, check_finite: bool) -> Any:
-        if self._small and trans == "N":
-            b, dtype = unwrap_operand(b, "b", None), self._problem.dtype
-            fits = isinstance(b, np.ndarray) and b.ndim in (1, 2) and b.size and len(b) == self.shape[0]
-            if fits and result_dtype(dtype, b.dtype) == dtype:
-                with self._lock, np.errstate(all="ignore"):
-                    solution = solve_factored(self._small, b.reshape(len(b), -1), self._problem)
-                if solution:
-                    warn_caller(solution.warning)
-                    return self._restore(solution.x.T.astype(dtype, order="C", copy=False).reshape(b.shape))
+        if self._small:
+            b = unwrap_operand(b, "b", None)
+            if (x := self._solve_directly(self._small, b, trans)) is not None:
+                return self._restore(x)
         return self._get_solver()._solve(b, trans, False, check_finite=check_finite).x
+
+    def _solve_directly(self, small: SmallFactors, b: Any, trans: Trans) -> Array | None:
+        """Return x from the small factors, or None if a solver has to look at the problem."""
+        layout, problem = RhsLayout(self.shape, b.shape, scalar_divides=False), self._problem
+        dtype = result_dtype(problem.dtype, b.dtype)
+        if not b.size or native(dtype) is not native(problem.dtype):
+            return None
+        # LAPACK solves with Aᵀ, and Aᴴ x = b is Aᵀ x̄ = b̄.
+        conjugation: Trans = "T" if trans == "C" else "N"
+        vectors = to_vectors(layout.stack(to_host(b))[0], conjugation, problem.dtype)
+        with self._lock, np.errstate(all="ignore"):
+            solution = solve_factored(small, vectors.T, problem._replace(trans=trans))
+        if solution is None:
+            return None
+        warn_caller(solution.warning)
+        return layout.unstack(from_vectors(solution.x, layout.columns, conjugation).T[None], dtype)
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the logarithm of the determinant, as `Solver.slogdet` does."""
-        return self._get_solver().slogdet(atol)
+        with self._lock:
+            found = self._small and find_small_determinant(self._small)
+        if found is None:
+            return self._get_solver().slogdet(atol)
+        require_atol(atol)
+        return LogDeterminant(*found.split(self._problem.dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         """Small factors are made again, with the same bits."""
@@ -141,7 +158,8 @@ class FactoredBatch(_NoArrays):
 
     def solve(self, b: Any, trans: Trans, check_finite: bool) -> Any:
         b = unwrap_operand(b, "b", None)
-        layout, dtype = RhsLayout(self.shape, b.shape), result_dtype(self._dtype, b.dtype)
+        layout = RhsLayout(self.shape, b.shape, scalar_divides=False)
+        dtype = result_dtype(self._dtype, b.dtype)
         pairs = zip(self._each, layout.stack(b), strict=True)
         solutions = [each.solve(columns, trans, check_finite) for each, columns in pairs]
         if not solutions:

@@ -116,6 +116,11 @@ def require_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
+def require_atol(atol: object) -> None:
+    if not (atol is None or (isinstance(atol, numbers.Real) and 0 <= float(atol) <= np.inf)):
+        raise ValueError(f"atol must be None or a number that is not negative, not {atol!r}")
+
+
 def _ladder(precision: object) -> tuple[Precision, ...]:
     if not isinstance(precision, tuple | list):
         require_one_of("precision", precision, ["auto", *PRECISIONS])

@@ -108,8 +108,9 @@ def _factor(a: Any, lower: bool, check_finite: bool, assume_a: str | None, optio
 def _solve(factored: Any, b: Any, trans: int, check_finite: bool, maker: str) -> Any:
     if not isinstance(factored, Factored | FactoredBatch | Solver):
         raise TypeError(
-            f"expected what tcsolve.{maker} returns, not a {type(factored).__name__}: factors alone, such as "
-            f"SciPy's, lack the matrix against which x is checked. Import {maker} from tcsolve too"
+            f"expected what tcsolve.{maker} returns, not a {type(factored).__name__}: x is checked against "
+            f"the matrix, which factors from elsewhere lack. Pass tcsolve.{maker}(a) as it is; or, if you "
+            f"have only the factors, use scipy.linalg.{maker.replace('factor', 'solve')}"
         )
     with factored._comm.guard():
         if not (isinstance(trans, int | np.integer) and 0 <= trans <= 2):

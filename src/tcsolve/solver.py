@@ -1,7 +1,6 @@
 """A factorization that is kept for more right-hand sides, and for nearby matrices."""
 
 import io
-import numbers
 import os
 import threading
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ from tcsolve.inputs.validation import result_dtype
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import identify, unwrap_operand
-from tcsolve.options import Refine, Settings, override, require_one_of
+from tcsolve.options import Refine, Settings, override, require_atol, require_one_of
 from tcsolve.progress import observing
 from tcsolve.report import Report
 from tcsolve.routes import detect_structure
@@ -205,7 +204,8 @@ class Solver:
             settings = override(self._problem.settings, options)
             check_finite = self._problem.check_finite if check_finite is None else check_finite
             shape = self.shape if trans == "N" else self.shape[::-1]
-            layout, dtype = RhsLayout(shape, b.shape), result_dtype(self.dtype, b.dtype)
+            layout = RhsLayout(shape, b.shape, scalar_divides=not self._problem.is_kept)
+            dtype = result_dtype(self.dtype, b.dtype)
             if x0 is not None:
                 x0 = unwrap_operand(x0, "x0", self._comm)
                 if isinstance(x0, Matrix) != isinstance(b, Matrix):
@@ -293,11 +293,11 @@ class Solver:
         Warns
         -----
         scipy.linalg.LinAlgWarning
-            If the matrix is singular to working precision, so that not even the sign is certain.
+            If the matrix is singular to working precision, so that not even the sign is certain; but not
+            for a triangular one, whose determinant is the product of its diagonal.
         """
         with self._comm.guard(), self._turn("slogdet", atol=atol):
-            if not (atol is None or (isinstance(atol, numbers.Real) and 0 <= float(atol) <= np.inf)):
-                raise ValueError(f"atol must be None or a number that is not negative, not {atol!r}")
+            require_atol(atol)
             if self.shape[0] != self.shape[1]:
                 raise ValueError(
                     f"only a square matrix has a determinant, and this one has shape {self.shape}"
@@ -306,9 +306,9 @@ class Solver:
             if self._ladder:
                 with observing(self._problem.settings.progress) as observer:
                     found, warning = find_determinant(self._ladder, atol, observer)
-            sign = np.complex128(found.sign) if self.dtype.kind == "c" else np.float64(found.sign.real)
+            result = LogDeterminant(*found.split(self.dtype))
         warn_caller(warning)
-        return LogDeterminant(sign, np.float64(found.log))
+        return result
 
     # ---- Another matrix
 

@@ -10,6 +10,7 @@ import scipy.linalg
 from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.device.cpu.fortran import PREFIX, blas, lapack
+from tcsolve.factors.determinant import Determinant, signs_of_swaps
 from tcsolve.factors.structured import Band, band_product, diagonals
 from tcsolve.matrix.structure import StoredPart, Structure
 from tcsolve.precision import double
@@ -27,25 +28,25 @@ def _product(a: Array, x: Array) -> Array:
 
 
 class LapackSystem(ABC):
-    """The matrix `a` of a system. With `transposed`, it is the transpose of the one that the caller gave."""
+    """A matrix, whose factors serve for A and, with `transposed`, for Aᵀ."""
 
     method: str
     largest_factor = 0.0  # the largest entry of an LU
 
-    def __init__(self, a: Array, transposed: bool) -> None:
+    def __init__(self, a: Array) -> None:
         self.a = a
         self.in_fp64 = a.astype(double(a.dtype), copy=False)
         self.size = abs(self.in_fp64)
-        self.norm = self.size.sum(axis=1 if transposed else 0).max()  # the 1-norm of the caller's matrix
+        self.norm = self.size.sum(axis=0).max()  # ‖A‖₁
         self._flip = not a.flags.f_contiguous
         self._stored = a.T if self._flip else a
-        self._which_norm = "1" if self._flip == transposed else "I"
+        self._which_norm = "I" if self._flip else "1"
 
-    def multiply(self, x: Array) -> Array:
-        return _product(self.in_fp64, x)
+    def multiply(self, x: Array, transposed: bool) -> Array:
+        return _product(self.in_fp64.T if transposed else self.in_fp64, x)
 
-    def magnitude(self, x: Array) -> Array:
-        return _product(self.size, x)
+    def magnitude(self, x: Array, transposed: bool) -> Array:
+        return _product(self.size.T if transposed else self.size, x)
 
     def is_evenly_scaled(self) -> bool:
         """Whether equilibration would change little."""
@@ -56,12 +57,15 @@ class LapackSystem(ABC):
         """Factor the matrix and return LAPACK's estimate of rcond, or 0 after a breakdown."""
 
     @abstractmethod
-    def solve(self, b: Array) -> Array: ...
+    def solve(self, b: Array, transposed: bool) -> Array: ...
+
+    @abstractmethod
+    def determinant(self) -> Determinant: ...
 
 
 class Dense(LapackSystem):
-    def __init__(self, a: Array, transposed: bool, kind: str) -> None:
-        super().__init__(a, transposed)
+    def __init__(self, a: Array, kind: str) -> None:
+        super().__init__(a)
         self._kind = kind
 
     def factor(self) -> float:
@@ -87,44 +91,51 @@ class Dense(LapackSystem):
             return 0.0
         return float(lapack("gecon", char)(self._factors, self.norm, norm=self._which_norm)[0])
 
-    def solve(self, b: Array) -> Array:
-        char = self.a.dtype.char
+    def solve(self, b: Array, transposed: bool) -> Array:
+        char, flip = self.a.dtype.char, self._flip != transposed
         if self.method == "lu":
-            return lapack("getrs", char)(self._factors, self._pivots, b, trans=self._flip)[0]
-        if self._flip and char in "FD":  # the transpose of a Hermitian matrix is its conjugate
+            return lapack("getrs", char)(self._factors, self._pivots, b, trans=flip)[0]
+        if flip and char in "FD":  # the transpose of a Hermitian matrix is its conjugate
             return lapack("potrs", char)(self._factors, b.conj(), lower=True)[0].conj()
         return lapack("potrs", char)(self._factors, b, lower=True)[0]
+
+    def determinant(self) -> Determinant:
+        diagonal = self._factors.diagonal()
+        return Determinant.of(diagonal, signs_of_swaps(self._pivots) if self.method == "lu" else diagonal)
 
 
 class Triangular(LapackSystem):
     method = "triangular"
 
-    def __init__(self, a: Array, transposed: bool, lower: bool) -> None:
-        super().__init__(a, transposed)
+    def __init__(self, a: Array, lower: bool) -> None:
+        super().__init__(a)
         self._lower = lower != self._flip
 
     def factor(self) -> float:
         uplo = "L" if self._lower else "U"
         return float(lapack("trcon", self.a.dtype.char)(self._stored, norm=self._which_norm, uplo=uplo)[0])
 
-    def solve(self, b: Array) -> Array:
-        return lapack("trtrs", self.a.dtype.char)(self._stored, b, lower=self._lower, trans=self._flip)[0]
+    def solve(self, b: Array, transposed: bool) -> Array:
+        trtrs = lapack("trtrs", self.a.dtype.char)
+        return trtrs(self._stored, b, lower=self._lower, trans=self._flip != transposed)[0]
+
+    def determinant(self) -> Determinant:
+        return Determinant.of(self.a.diagonal())
 
 
 class Banded(LapackSystem):
-    """Its arrays are in band storage. It is factored as the caller gave it."""
+    """Its arrays are in band storage."""
 
-    def __init__(self, a: Array, transposed: bool, part: StoredPart) -> None:
+    def __init__(self, a: Array, part: StoredPart) -> None:
         self._below, self._above = part.below or 0, part.above or 0
-        super().__init__(diagonals(a, self._below, self._above), transposed=False)
+        super().__init__(diagonals(a, self._below, self._above))
         self.method = "banded" if len(self.a) > 1 else "diagonal"
-        self._transposed = transposed
 
-    def multiply(self, x: Array) -> Array:
-        return band_product(self.in_fp64, self._above, x, self._transposed)
+    def multiply(self, x: Array, transposed: bool) -> Array:
+        return band_product(self.in_fp64, self._above, x, transposed)
 
-    def magnitude(self, x: Array) -> Array:
-        return band_product(self.size, self._above, x, self._transposed)
+    def magnitude(self, x: Array, transposed: bool) -> Array:
+        return band_product(self.size, self._above, x, transposed)
 
     def is_evenly_scaled(self) -> bool:
         return False
@@ -135,19 +146,19 @@ class Banded(LapackSystem):
         self._band = Band(self.a, self._below, self._above)
         return 0.0 if self._band.info else self._band.estimate_rcond(self.norm)
 
-    def solve(self, b: Array) -> Array:
+    def solve(self, b: Array, transposed: bool) -> Array:
         if self.method == "diagonal":
             return b / self.a.T
-        return self._band.solve(b, "T" if self._transposed else "N")
+        return self._band.solve(b, "T" if transposed else "N")
+
+    def determinant(self) -> Determinant:
+        return Determinant.of(self.a[0]) if self.method == "diagonal" else self._band.determinant()
 
 
-def lapack_system(a: Array, structure: Structure, transposed: bool, holds_more: bool) -> LapackSystem:
-    """Return the system of A, or of Aᵀ. The array `holds_more` unless it is zero outside its part."""
+def lapack_system(a: Array, structure: Structure, holds_more: bool) -> LapackSystem:
+    """The array `holds_more` unless it is zero outside the structure's part."""
     part = structure.part
     if structure.kind in ("diagonal", "banded"):
-        return Banded(a, transposed, part)
+        return Banded(a, part)
     a = part.complete(CPU.xp, a) if holds_more else a
-    a = a.T if transposed else a
-    if structure.kind == "triangular":
-        return Triangular(a, transposed, lower=(part.below is None) != transposed)
-    return Dense(a, transposed, structure.kind)
+    return Triangular(a, part.below is None) if structure.kind == "triangular" else Dense(a, structure.kind)

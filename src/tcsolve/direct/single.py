@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tcsolve.direct import checks
 from tcsolve.direct.lapack import LapackSystem, lapack_system
 from tcsolve.driver.problem import Problem
 from tcsolve.errors import ill_conditioned
+from tcsolve.factors.determinant import Determinant
 from tcsolve.inputs.validation import require_finite
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import FP64, Precision, double, epsilon, is_single, native
@@ -21,6 +23,7 @@ from tcsolve.solution import Accuracy, Solution
 
 log = logging.getLogger("tcsolve")
 LARGEST_ORDER = 2048  # its temporary copies, and the inverse that a report takes, stay small up to here
+_HARMLESS_RCOND = 1e-4  # from which uneven scales can cost a determinant four digits at most
 
 
 class SmallFactors(NamedTuple):
@@ -41,7 +44,7 @@ def solve_small(a: Array, b: Array, problem: Problem) -> Solution | None:
 def factor_small(a: Array, problem: Problem) -> SmallFactors | None:
     """Return LAPACK's factors, unless they are in doubt."""
     began = time.perf_counter()
-    structure, dtype, transposed = problem.structure, problem.dtype, problem.trans != "N"
+    structure, dtype = problem.structure, problem.dtype
     assert structure is not None
     precision = FP64 if structure.cheap else native(dtype)
     work = precision.work_dtype(dtype)
@@ -50,7 +53,7 @@ def factor_small(a: Array, problem: Problem) -> SmallFactors | None:
         require_finite(a, "a")
 
     # Factor, unless A would need scaling.
-    system = lapack_system(a.astype(work, copy=False), structure, transposed, holds_more)
+    system = lapack_system(a.astype(work, copy=False), structure, holds_more)
     smallest, largest = checks.SAFE_RANGE[precision.name]
     if not smallest < system.norm < largest:
         return None
@@ -76,17 +79,18 @@ def solve_factored(factors: SmallFactors, b: Array, problem: Problem) -> Solutio
     (n, k), work = b.shape, precision.work_dtype(dtype)
     limit = checks.limit_for(n, k, dtype, precision)
     history = []
-    x = system.solve(b.astype(work, copy=False))
+    multiply, magnitude = (partial(f, transposed=transposed) for f in (system.multiply, system.magnitude))
+    x = system.solve(b.astype(work, copy=False), transposed)
     x_checked, b_checked = checks.sample(CPU.xp, x, b)
     x_checked = x_checked.astype(double(dtype), copy=False)
     while True:
-        r, error = checks.backward_error(system.multiply, system.magnitude, b_checked, x_checked)
+        r, error = checks.backward_error(multiply, magnitude, b_checked, x_checked)
         history.append(float(error))
         if error <= limit:
             break
         if len(history) == checks.STEPS or b_checked is not b:
             return None
-        x = x_checked = x_checked + system.solve(r.astype(work, copy=False))
+        x = x_checked = x_checked + system.solve(r.astype(work, copy=False), transposed)
     if work != dtype and is_out_of_range(sizes := abs(x).max(axis=0), dtype, may_vanish=sizes == 0).any():
         return None
     log.debug("solved directly by %s on the CPU: ω = %.1e, rcond = %.1e", system.method, error, rcond)
@@ -99,7 +103,7 @@ def solve_factored(factors: SmallFactors, b: Array, problem: Problem) -> Solutio
     whole = structure.part.complete(CPU.xp, a).astype(double(dtype))
     whole = whole.T if transposed else whole
     if problem.wants_estimates:
-        inverse = system.solve(np.eye(n, dtype=work))
+        inverse = system.solve(np.eye(n, dtype=work), transposed)
         exact_rcond, *errors = checks.assess(CPU.xp, whole, b, x, inverse, transposed, dtype)
         accuracy = Accuracy(float(exact_rcond), *errors)
     else:
@@ -107,3 +111,12 @@ def solve_factored(factors: SmallFactors, b: Array, problem: Problem) -> Solutio
     if not accuracy.backward_errors.max() <= max(limit, unrefined_limit(n, precision)):
         return None  # a combination can hide a column that fails
     return Solution(x.T, [attempt], accuracy, warning)
+
+
+def find_small_determinant(factors: SmallFactors) -> Determinant | None:
+    """Return det A, or None if the ladder's factors, which are equilibrated and in FP64, may do better."""
+    system = factors.system
+    may_be_misled = system.method in ("lu", "banded") and factors.rcond < _HARMLESS_RCOND  # its pivot search
+    if factors.precision is not FP64 or factors.warning or (may_be_misled and not system.is_evenly_scaled()):
+        return None
+    return system.determinant()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcsolve.arrays import Array
+from tcsolve.arrays import Array, DType
 from tcsolve.precision import double
 
 
@@ -37,6 +37,16 @@ class Determinant(NamedTuple):
     def log(self) -> float:
         """The natural logarithm of its modulus."""
         return self.log_mantissa + self.exponent * math.log(2)
+
+    def split(self, dtype: DType) -> tuple[np.float64 | np.complex128, np.float64]:
+        """Return the sign and the logarithm in the types that NumPy has for a matrix of this type."""
+        sign = np.complex128(self.sign) if dtype.kind == "c" else np.float64(self.sign.real)
+        return sign, np.float64(self.log)
+
+
+def signs_of_swaps(pivots: Array) -> Array:
+    """Return −1 for each row that LAPACK has swapped, and otherwise 1. SciPy counts the rows from 0."""
+    return np.where(pivots == np.arange(len(pivots)), 1, -1)
 
 
 def sign_of_permutation(order: Array) -> int:

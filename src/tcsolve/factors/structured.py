@@ -5,7 +5,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device import device_of, to_host
 from tcsolve.device.cpu.fortran import lapack
-from tcsolve.factors.determinant import Determinant
+from tcsolve.factors.determinant import Determinant, signs_of_swaps
 from tcsolve.factors.method import Defect, Factors, Method, PhaseTimer, StoredFactors, first_defect
 from tcsolve.factors.scaling import Scaled
 from tcsolve.inputs.rhs import Trans
@@ -47,8 +47,7 @@ class Band:
         self.pivots = self._lu[below + above]
 
     def determinant(self) -> Determinant:
-        # SciPy counts the rows that were swapped in from 0.
-        return Determinant.of(self.pivots, np.where(self._pivots == np.arange(len(self.pivots)), 1, -1))
+        return Determinant.of(self.pivots, signs_of_swaps(self._pivots))
 
     def solve(self, b: Array, trans: Trans) -> Array:
         """Solve for the columns of `b`."""
