@@ -67,14 +67,32 @@ def test_zero_solutions_settle(put):
     assert not x.any()
 
 
-def test_a_solution_that_cancels_to_zero_is_exact_or_warned_about(put):
-    half, side = normal(6, 3), normal(6)
+@pytest.mark.parametrize("dtype", "dDf")
+def test_a_solution_that_cancels_is_zero(put, precision, dtype):
+    half, side = normal(6, 3, dtype=dtype), normal(6, dtype=dtype)
+    a, b = np.r_[half, half], np.c_[np.r_[side, -side], np.r_[side, side]]
+    x, report = tcsolve.lstsq_with_report(put(a), b, residual="extended", precision=precision)
+    assert report.converged and not x[:, 0].any()
+    assert relative_error(x[:, 1], scipy.linalg.lstsq(half, side)[0]) < 1e3 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [([[1], [1]], [1, -1]), ([[1], [1j]], [1j, 1]), ([[1, 0], [1, 1], [1, 2]], [0.1j, -0.2j, 0.1j])],
+)
+def test_a_b_that_is_orthogonal_to_a_is_all_residual(put, a, b):
+    x, residues, *_ = tcsolve.lstsq(put(a), b, residual="extended")
+    assert not x.any() and float(residues) == pytest.approx(np.linalg.norm(b) ** 2)
+    wide = tcsolve.factorize(put(np.array(a).conj().T), residual="extended")
+    assert not wide.solve(b, "C").any()
+
+
+@pytest.mark.parametrize("tiny", [1e-20, 1e-40])
+def test_a_tiny_solution_is_not_taken_for_zero(put, tiny):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        x, report = tcsolve.lstsq_with_report(put(np.r_[half, half]), np.r_[side, -side], residual="extended")
-    assert abs(x).max() < 1e-28
-    assert ["last digit" in str(warning.message) for warning in caught] == [True] * (not report.converged)
-    assert not (report.converged and x.any())
+        x = tcsolve.lstsq(put(np.ones((4, 1))), [1, tiny, -1, 0], residual="extended")[0]
+    assert caught or relative_error(x, np.array([tiny / 4])) < 4e-16
 
 
 def test_it_says_so_when_nothing_can(put):

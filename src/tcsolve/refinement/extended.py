@@ -3,10 +3,11 @@
 import numpy as np
 
 from tcsolve.arrays import Array
+from tcsolve.device.cpu.compensated import are_orthogonal
 from tcsolve.precision import U
 from tcsolve.progress import Observer
 from tcsolve.refinement.loop import RefinementResult, StoppingCriterion, refine
-from tcsolve.refinement.systems import SMALL, System
+from tcsolve.refinement.systems import SMALL, Augmented, System
 from tcsolve.report import Status
 
 _HARMLESS_GAIN = 64  # by which undoing the scaling may magnify the noise, whatever κ is
@@ -26,6 +27,34 @@ def refine_extended(
     be small while the error is not, and would end the loop too soon. `kappa` is about the condition
     number of the scaled system.
     """
+    if not (isinstance(system, Augmented) and system.is_overdetermined):
+        return _correct(system, b, start, criterion, kappa, observer)
+    # Where Âᴴ f = 0, the solution is s = f / α and y = 0, which corrections approach and never reach.
+    is_zero = system.device.to_device(_find_orthogonal(system, b))[:, None]
+    result = _correct(system, b * ~is_zero, start._replace(x=start.x * ~is_zero), criterion, kappa, observer)
+    return result._replace(x=system.xp.where(is_zero, b / system.alpha, result.x))
+
+
+def _find_orthogonal(system: Augmented, b: Array) -> Array:
+    """Return which nonzero vectors of `b` are exactly orthogonal to A. Most fail at its first column."""
+    sides, rows = system.to_host(b[:, : system.m]), np.arange(system.m)
+    is_orthogonal = np.array(sides.any(axis=1))
+    for j in range(system.n):
+        if not is_orthogonal.any():
+            break
+        column = system.a.matrix.entries(rows, np.full(system.m, j)).astype(system.dtype)
+        is_orthogonal[is_orthogonal] = [are_orthogonal(column, side) for side in sides[is_orthogonal]]
+    return is_orthogonal
+
+
+def _correct(
+    system: System,
+    b: Array,
+    start: RefinementResult,
+    criterion: StoppingCriterion,
+    kappa: float,
+    observer: Observer,
+) -> RefinementResult:
     xp, x, history = system.xp, start.x, start.history
     span, scales = system.solution_block
     as_given = xp.ldexp(1.0, scales.exponents - scales.most)

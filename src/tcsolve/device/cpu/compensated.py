@@ -1,5 +1,6 @@
 """Sums and products to about twice the precision of FP64."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -52,3 +53,20 @@ def sliced_product(a: Array, x: Array, scales: Array, gemm: Callable[..., None])
             high, low = add((high, low), term)
             high, low = add((high, 0.0), low)
     return high, low
+
+
+def are_orthogonal(v: Array, w: Array) -> bool:
+    """Return whether vᴴ w = 0 in exact arithmetic, for two FP64 vectors of one type."""
+    if v.dtype.kind == "c":  # Re vᴴ w and Im vᴴ w are real inner products
+        v, w = np.ascontiguousarray(v), np.ascontiguousarray(w)
+        return all(are_orthogonal(v.view(float), each.view(float)) for each in (w, 1j * w))
+    # Products of halves are exact, and fsum rounds only their whole sum.
+    return math.fsum((_halves(v)[:, None] * _halves(w)).ravel().tolist()) == 0
+
+
+def _halves(v: Array) -> Array:
+    """Scale `v` to order 1, and split each entry into two of 26 bits, after Veltkamp."""
+    v = np.ldexp(v, -np.frexp(abs(v).max())[1])
+    spread = (2**27 + 1) * v
+    high = spread - (spread - v)
+    return np.stack([high, v - high])
