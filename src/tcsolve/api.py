@@ -158,8 +158,8 @@ def lstsq(
     """Minimize ``‖b - a @ x‖₂`` as `scipy.linalg.lstsq` does, by a refined QR factorization.
 
     The contract of `solve` holds for the augmented system, so large residuals converge too. An
-    underdetermined system gets its minimum-norm solution. If `a` may lack full rank, the answer is
-    SciPy's own, from an SVD on the CPU. The other arguments and the options are those of `solve`.
+    underdetermined system gets its minimum-norm solution. If `a` may lack full rank, the answer comes
+    from SciPy's SVD on the CPU. The other arguments and the options are those of `solve`.
 
     Parameters
     ----------
@@ -169,7 +169,8 @@ def lstsq(
         The right-hand sides.
     cond : float, optional
         Singular values below `cond` times the largest count as zero. By default the rank is judged
-        after scaling the columns, so that their units do not matter.
+        after scaling the columns, so that their units do not matter, and singular values that are
+        plainly rounding noise count as zero.
     lapack_driver : {"gelsd", "gelsy", "gelss"}, optional
         The routine that SciPy is asked for if the rank is in doubt. As in SciPy, "gelsy" returns no
         residues.
@@ -195,6 +196,7 @@ def lstsq(
     -----
     scipy.linalg.LinAlgWarning
         If SciPy would find another rank. It is a `ScalingWarning` if only scaling gave full rank.
+        Also if the SVD finds a lower rank than the matrix has once its rows and columns are scaled.
 
     Examples
     --------

@@ -177,18 +177,78 @@ def test_a_batch_names_its_odd_members(put):
         tcsolve.lstsq(put(a), b)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_noise_never_passes_for_a_singular_value(seed):
-    a = normal(60, 39, seed=seed).round() @ normal(39, 40, seed=seed).round()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rank = tcsolve.lstsq(a, normal(60))[2]
-    assert len(caught) == rank - 39
+def with_dummies(m, n):
+    """An intercept, and a column for each of n − 1 groups, which add up to it."""
+    return np.c_[np.ones(m), np.eye(n - 1)[np.argsort(normal(m)) % (n - 1)]]
+
+
+@pytest.mark.parametrize("driver", ["gelsd", "gelsy"])
+@pytest.mark.parametrize(
+    ("a", "rank"),
+    [(with_dummies(2000, 6), 5), (np.full((300, 20), 0.7), 1), (normal(40, 20) @ normal(20, 60), 20)],
+)
+def test_noise_never_passes_for_a_singular_value(put, a, rank, driver):
+    b = normal(len(a), dtype=complex)
+    (x, _, found, _), caught = warnings_of(tcsolve.lstsq, put(a), b, lapack_driver=driver)
+    assert (found, len(caught)) == (rank, scipy.linalg.lstsq(a, b, lapack_driver=driver)[2] != rank)
+    for each in x, tcsolve.factorize(put(a)).solve(b):
+        assert relative_error(each, scipy.linalg.pinv(a, rtol=1e-10) @ b) < 1e-11
+
+
+@pytest.mark.parametrize("dtype", "dDf")
+@pytest.mark.parametrize("power", [0.5, 0.85, 0.95, 1.02, 2])
+def test_a_heavy_row_does_not_spoil_a_fit_silently(put, dtype, power):
+    weight = 2.0 ** round(power * np.finfo(dtype).nmant)
+    a = np.array([[weight, weight], [1, 0], [0, 1]], dtype)
+    b = a @ np.array([1, 2], dtype)
+    for solve in (
+        lambda: tcsolve.factorize(put(a)).solve(b),
+        lambda: tcsolve.factorize(put(a.T)).solve(b, "T"),
+        lambda: tcsolve.lstsq(put(a), b)[0],
+        lambda: tcsolve.lstsq(put(np.stack([a, a])), b)[0][1],
+    ):
+        x, caught = warnings_of(solve)
+        assert caught or relative_error(x, np.array([1, 2])) < 100 * np.finfo(dtype).eps
+        assert power < 2 or "rank 1, but the matrix has rank 2 once its rows" in str(caught[0].message)
+
+
+@pytest.fixture
+def svds(monkeypatch):
+    """A list that grows with each SVD that decides a rank."""
+    made = []
+    for name in "svd", "svdvals", "lstsq":
+        function = getattr(scipy.linalg, name)
+        counted = lambda *given, f=function, **options: made.append(f) or f(*given, **options)  # noqa: E731
+        monkeypatch.setattr(f"tcsolve.driver.rank.{name}", counted)
+    return made
+
+
+@pytest.mark.parametrize("dtype", "dDf")
+@pytest.mark.parametrize("last", [1, 0], ids=["dependent", "zero"])
+def test_a_rank_deficient_solver_takes_one_svd(svds, put, precision, dtype, last):
+    a = (np.outer([1, 2, 3], [1, last]) * (1 + 2j if dtype == "D" else 1)).astype(dtype)
+    solver = tcsolve.factorize(put(a), precision=precision)
+    for turn, (trans, matrix) in enumerate([("N", a), ("T", a.T), ("C", a.conj().T)] * 2):
+        b = normal(len(matrix), 2, dtype=np.result_type(dtype, "F") if turn % 2 else dtype)
+        x, report = solver.solve_with_report(b, trans)
+        assert relative_error(x, scipy.linalg.pinv(matrix, rtol=1e-5) @ b) < 100 * np.finfo(dtype).eps
+        assert any("factor" in attempt.seconds for attempt in report.attempts) == (turn == 0)
+        assert report.backward_error < 1e-14
+    assert len(svds) == 1
+    solver.update(put(a[::-1].copy()))
+    assert relative_error(solver.solve(a[::-1, 0]), np.array([1, last]) / (1 + last)) < 1e-6
+
+
+def test_a_solver_asks_once_whether_scipy_would_find_full_rank(svds, put):
+    solver = tcsolve.factorize(put(np.array([[1, 0], [0, 2.0**-51], [0, 0]])))
+    for _ in range(3):
+        assert host(solver.solve([1, 2.0**-51, 5])) == pytest.approx([1, 1])
+    assert len(svds) == 1
 
 
 def test_a_redundant_column_does_not_spoil_a_fit_silently():
     t = np.linspace(0, 1, 50)
-    with pytest.warns(scipy.linalg.LinAlgWarning, match="scale the columns"):
+    with pytest.warns(scipy.linalg.LinAlgWarning, match="bring the columns"):
         tcsolve.lstsq(np.c_[1e25 * t, t**0, 0 * t], np.cos(t))
 
 

@@ -105,7 +105,7 @@ def fit_small(a: Array, b: Array, problem: Problem) -> Solution | None:
     matrix = Matrix.single(a, CPU)
     if rank.judge_doubtful(matrix, problem, triangle.estimate_ratio):
         attempt = Attempt("fp64", "qr", CPU.name, Status.RANK_DEFICIENT)
-        return rank.solve_by_svd(matrix, b.T, problem, [attempt], triangle.scaled_values)
+        return rank.solve_by_svd(matrix, b.T, problem, [attempt], rank.SVD())
     factored = time.perf_counter()
 
     (m, n), k = t.shape, b.shape[1]
@@ -133,7 +133,7 @@ def fit_small(a: Array, b: Array, problem: Problem) -> Solution | None:
 
     doubt = rank.doubt_as_given(problem)
     ratio = triangle.estimate_ratio(enough=doubt)
-    warning = rank.full_rank_warning(matrix, problem, ratio) if ratio < doubt else None
+    warning = rank.full_rank_warning(matrix, problem, ratio, rank.SVD()) if ratio < doubt else None
     solution = Solution(x, warning=warning, residues=None if is_wide else residues)
     if not problem.wants_report:
         return solution

@@ -26,21 +26,32 @@ _ACCEPTED = Status.CONVERGED, Status.UNREFINED
 
 
 def conclude(
-    a: Matrix, b: Array, problem: Problem, factorization: Factorization, trial: Trial, attempts: list[Attempt]
+    a: Matrix,
+    b: Array,
+    problem: Problem,
+    factorization: Factorization,
+    trial: Trial,
+    attempts: list[Attempt],
+    svd: rank.SVD,
 ) -> Solution:
     """Turn the last attempt into a solution for the vectors `b`."""
     require_nonsingular(a, problem, factorization)
     if trial.rhs is not None:
         with a.device.active():
-            return _refined_solution(a, problem, factorization, trial.result, trial.rhs, attempts)
+            return _refined_solution(a, problem, factorization, trial.result, trial.rhs, attempts, svd)
     if trial.result.status is Status.BREAKDOWN and not factorization.is_fp64:
         solution = without_x(a, b, problem, factorization.method, attempts)
         return solution._replace(failure=failure_message(attempts[-1]))
+    return conclude_by_svd(a, b, problem, attempts, svd)
 
-    # The matrix of a least-squares problem may lack full rank.
+
+def conclude_by_svd(
+    a: Matrix, b: Array, problem: Problem, attempts: list[Attempt], svd: rank.SVD
+) -> Solution:
+    """Solve a least-squares problem whose matrix may lack full rank."""
     if problem.check_finite:
         require_finite(b, "b")
-    solution = rank.solve_by_svd(a if problem.trans == "N" else a.H, b, problem, attempts)
+    solution = rank.solve_by_svd(a, b, problem, attempts, svd)
     if problem.settings.residual == "extended" and solution.warning is None:
         warning = LinAlgWarning("The matrix may lack full rank, so x comes from an unrefined SVD.")
         return solution._replace(warning=warning)
@@ -75,6 +86,7 @@ def _refined_solution(
     result: RefinementResult,
     rhs: ScaledRhs,
     attempts: list[Attempt],
+    svd: rank.SVD,
 ) -> Solution:
     system = factorization.system_for(problem.trans)
     x = system.scale_out(result.x, rhs.shifts)
@@ -91,7 +103,7 @@ def _refined_solution(
         x, [*attempts[:-1], last], transport=system.comm.transport, emulated=factorization.method.is_emulated
     )
     if factorization.is_fp64 or result.status is Status.CONVERGED:
-        warning = _warn_of_condition(a, problem, factorization)
+        warning = _warn_of_condition(a, problem, factorization, svd)
         if last.status not in _ACCEPTED:
             cause = _describe_miss(last.status, result, problem)
             warning = LinAlgWarning(f"{warning} {cause}" if warning else cause)
@@ -123,14 +135,16 @@ def _find_out_of_range(system: System, y: Array, x: Array, log2_norms: Array, pr
     return is_nonzero & is_out_of_range(sizes, problem.dtype, may_vanish=is_zero)
 
 
-def _warn_of_condition(a: Matrix, problem: Problem, factorization: Factorization) -> Warning | None:
+def _warn_of_condition(
+    a: Matrix, problem: Problem, factorization: Factorization, svd: rank.SVD
+) -> Warning | None:
     """Return the warning that SciPy would give, or for least squares one that its rank would differ."""
     estimate_rcond = factorization.diagnostics.estimate_rcond
     limit = rank.doubt_as_given(problem) if problem.is_least_squares else epsilon(problem.dtype)
     if (rcond := estimate_rcond(enough=limit)) >= limit:
         return None
     if problem.is_least_squares:
-        return rank.full_rank_warning(a, problem, rcond)
+        return rank.full_rank_warning(a, problem, rcond, svd)
     if estimate_rcond(as_given=False, enough=limit) >= limit:
         return errors.badly_scaled(rcond, estimate_rcond(as_given=False))
     return errors.ill_conditioned(rcond)

@@ -139,7 +139,7 @@ class KeptLadder(Ladder):
                 attempt = replace(attempt, status=Status.TOO_SLOW)
             if attempt.status is Status.CONVERGED:
                 attempts, self._early_attempts = [*self._early_attempts, attempt], []
-                return conclude(self.matrix, b, problem, factorization, trial, attempts)
+                return conclude(self.matrix, b, problem, factorization, trial, attempts, self.svd)
             self._early_attempts.append(attempt)
         self.start_from(self.strategy)
         return None

@@ -6,15 +6,22 @@ import time
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.driver.conclusion import conclude, failure_message, require_nonsingular, without_x
+from tcsolve.driver.conclusion import (
+    conclude,
+    conclude_by_svd,
+    failure_message,
+    require_nonsingular,
+    without_x,
+)
 from tcsolve.driver.placement import Handover, Keep
 from tcsolve.driver.planner import Planner
 from tcsolve.driver.problem import Problem
+from tcsolve.driver.rank import SVD
 from tcsolve.driver.steps import Factorization, Trial, criterion_for, factor, refine, verify
 from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning
 from tcsolve.matrix.dense import Matrix
-from tcsolve.precision import U
+from tcsolve.precision import U, native
 from tcsolve.progress import Observer
 from tcsolve.refinement.loop import StoppingCriterion
 from tcsolve.report import Attempt, Status
@@ -32,6 +39,7 @@ class Ladder:
         self.planner = Planner(a, problem, keep, handover)
         self.strategy = self.planner.first
         self.factorization: Factorization | None = None
+        self.svd = SVD()
         self._early_attempts: list[Attempt] = []  # those of `factor_ahead`, which the next solve reports
 
     @property
@@ -41,12 +49,15 @@ class Ladder:
     @property
     def nbytes(self) -> int:
         """The memory of the factors, and of our own copy of A."""
-        return self.planner.placement.nbytes + (self.factorization.nbytes if self.factorization else 0)
+        factors = self.svd.nbytes + (self.factorization.nbytes if self.factorization else 0)
+        return factors + self.planner.placement.nbytes
 
     def solve(self, b: Array, problem: Problem, observer: Observer) -> Solution:
         """Solve for the vectors `b`, which are complex only if A is."""
         if not self.planner.analysis.is_finite:
             return self._refuse(b, problem)
+        if native(problem.dtype) in self.svd.needed_for:
+            return conclude_by_svd(self.matrix, b, problem, [], self.svd)
         self.expect(problem)
         attempts, self._early_attempts = self._early_attempts, []
         while True:
@@ -62,7 +73,7 @@ class Ladder:
             # Climb, unless this attempt was accepted or was the last.
             following = next_strategy(self.strategy, trial.result.status, trial.grew)
             if following is None:
-                return conclude(self.matrix, b, problem, factorization, trial, attempts)
+                return conclude(self.matrix, b, problem, factorization, trial, attempts, self.svd)
             self._climb_to(following)
             del factorization, trial  # they are freed before the next are made
 
@@ -102,7 +113,7 @@ class Ladder:
             attempts.append(self._record(factorization, status, (), {}))
             if following is None:
                 require_nonsingular(self.matrix, problem, factorization)
-                if factorization.is_fp64:  # the matrix lacks full rank, and each solve takes an SVD
+                if factorization.is_fp64:  # the matrix lacks full rank, and the first solve takes an SVD
                     return
                 report = Solution(np.empty((1, 0)), attempts).report()
                 raise ConvergenceError(failure_message(attempts[-1]), None, report)
