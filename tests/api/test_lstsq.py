@@ -1,5 +1,6 @@
 """Least squares."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -235,6 +236,7 @@ def test_a_rank_deficient_solver_takes_one_svd(svds, put, precision, dtype, last
         assert any("factor" in attempt.seconds for attempt in report.attempts) == (turn == 0)
         assert report.backward_error < 1e-14
     assert len(svds) == 1
+    assert np.array_equal(host(pickle.loads(pickle.dumps(solver)).solve(b, trans)), host(x))
     solver.update(put(a[::-1].copy()))
     assert relative_error(solver.solve(a[::-1, 0]), np.array([1, last]) / (1 + last)) < 1e-6
 
