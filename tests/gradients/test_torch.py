@@ -288,13 +288,16 @@ def test_the_manuals_example():
 
 
 def test_a_recorded_graph_is_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     a, b = torch.tensor(matrices(3, 3)), torch.tensor(sides(3))
     with pytest.raises(ValueError, match="cannot be recorded"):
         func.linearize(tcsolve.solve, a, b)
+    record = getattr(torch.jit, "trace", lambda f, b: make_fx(f)(b))  # the former is gone in PyTorch 2.16
     with pytest.raises(ValueError, match="cannot be recorded"):
-        torch.jit.trace(lambda b: tcsolve.solve(a, b), b)
+        record(lambda b: tcsolve.solve(a, b), b)
     with pytest.raises(ValueError, match="being traced"):
-        torch.jit.trace(lambda b: tcsolve.lstsq(a, b)[0], b)
+        record(lambda b: tcsolve.lstsq(a, b)[0], b)
     with pytest.raises(RuntimeError, match="Functionalize"):
         func.functionalize(tcsolve.solve)(a, b)
 

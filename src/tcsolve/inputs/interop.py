@@ -123,7 +123,8 @@ def find_tracking(tensor: Any) -> str | None:
 def is_recording() -> bool:
     """Whether PyTorch is recording a graph, which would hold an answer of ours as a constant."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return bool(sys.modules["torch"].jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+    is_tracing = getattr(sys.modules["torch"].jit, "is_tracing", bool)  # TorchScript is being removed
+    return bool(is_tracing() or (proxies and proxies.get_proxy_mode()))
 
 
 def require_dense(tensor: Any, name: str) -> None:
