@@ -144,6 +144,54 @@ def test_without_x64_singles_are_solved_and_doubles_are_warned_of(wrap):
     assert_same(gradient, exact_gradients(a, b)[1], 1e-5)
 
 
+def pulled_back(f):
+    def pull(*arrays):
+        x, backward = jax.vjp(f, *arrays)
+        return backward(x)
+
+    return pull
+
+
+AFTER_THE_BLOCK = {  # transforms whose rules run once the function has returned
+    "vjp": pulled_back,
+    "vjp-jit": lambda f: pulled_back(jax.jit(f)),
+    "jit-vjp-vjp": lambda f: jax.jit(pulled_back(pulled_back(f))),
+    "jit-vmap-remat": lambda f: jax.jit(jax.vmap(pulled_back(jax.checkpoint(f)), (None, 0))),
+    "linearize": lambda f: lambda *v: jax.linearize(f, *v)[1](*v),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_THE_BLOCK)
+@pytest.mark.parametrize(("dtype", "assume_a"), [(float, None), (complex, "her")])
+def test_derivatives_keep_the_precision_of_an_x64_block(name, dtype, assume_a):
+    def solve(a, b):
+        with jax.enable_x64(True):
+            return tcsolve.solve(a, b, assume_a=assume_a)
+
+    a, b = jnp.asarray(matrices(3, 3, dtype=dtype)), jnp.asarray(sides(3, 3, 1, dtype=dtype))
+    expected = AFTER_THE_BLOCK[name](solve)(a, b)
+    jax.config.update("jax_enable_x64", False)
+    assert_same(AFTER_THE_BLOCK[name](solve)(a, b), expected)
+
+
+def test_a_matrix_that_is_singular_in_float32_has_jaxs_gradient_in_an_x64_block():
+    def first(solve, scale):
+        with jax.enable_x64(True):
+            a = jnp.array([[1, 1], [1, 1 + 3e-9]]) * scale.astype(float)
+            return solve(a, jnp.array([1.0, 2]))[0].astype("f")
+
+    jax.config.update("jax_enable_x64", False)
+    assert_same(*(jax.grad(partial(first, f))(jnp.ones(())) for f in (tcsolve.solve, jnp.linalg.solve)), 1e-5)
+
+
+def test_an_old_jax_is_named(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 9, 2))
+    monkeypatch.setattr(jax, "__version__", "0.9.2")
+    with pytest.raises(ImportError, match=r"JAX 0\.9\.2 is too old.*0\.10 or later"):
+        jax.grad(ours)(np.eye(2), np.ones(2))
+    assert tcsolve.solve(jnp.eye(2), jnp.ones(2)).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("options", [{}, {"precision": "fp32"}], ids=label)
 def test_detected_structure_has_a_full_gradient(options):
     a, b = matrices(3, 3), sides(3, 1)

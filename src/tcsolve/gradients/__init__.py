@@ -9,6 +9,7 @@ from tcsolve.inputs.interop import find_tracking, is_instance
 from tcsolve.matrix.distributed import DistributedMatrix
 
 __all__ = ["Request", "find_framework"]
+_OLDEST_JAX = 0, 10
 
 
 def find_framework(a: Any, b: Any) -> ModuleType | None:
@@ -17,6 +18,7 @@ def find_framework(a: Any, b: Any) -> ModuleType | None:
         return None
     for value in (a, b):
         if is_instance(value, "jax.core", "Tracer"):
+            _require_recent(sys.modules["jax"])
             from tcsolve.gradients import in_jax
 
             return in_jax
@@ -27,3 +29,11 @@ def find_framework(a: Any, b: Any) -> ModuleType | None:
 
             return in_torch
     return None
+
+
+def _require_recent(jax: ModuleType) -> None:
+    if jax.__version_info__ < _OLDEST_JAX:
+        raise ImportError(
+            f"JAX {jax.__version__} is too old to trace tcsolve.solve: install JAX "
+            f"{_OLDEST_JAX[0]}.{_OLDEST_JAX[1]} or later, or call it outside jit, grad and vmap"
+        )

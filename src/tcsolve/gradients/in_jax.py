@@ -5,13 +5,14 @@ Both are linear in b, so JAX finds reverse mode by transposing the tangent's rul
 
 from collections.abc import Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from tcsolve.arrays import Array, DType
@@ -128,14 +129,23 @@ def _lower(kernel: buffers.Kernel, context: Any, *operands: Any, **parameters: A
     return mlir.lower_fun(callback, multiple_results=True)(context, *operands)
 
 
-def _prune_first(is_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune_first(is_used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Keep no factors for derivatives that have been optimized away, or that will be recomputed."""
+    (equation,) = (each for each in rest if isinstance(each, JaxprEqn))  # the others vary with JAX's version
     if not any(is_used):
         return [False, False], None
     return [True, True], equation if is_used[1] else equation.replace(params=equation.params | {"uses": 0})
 
 
 # ---- Derivatives
+
+# Outside the caller's `enable_x64` block, JAX would transpose `jnp.matmul` and `jnp.real` in float32.
+_XP = SimpleNamespace(
+    matmul=partial(jax.lax.batch_matmul, precision="highest"),
+    real=lambda a: (a + a.conj()) / complex(2) if jnp.iscomplexobj(a) else a,
+    tril=jnp.tril,
+    triu=jnp.triu,
+)
 
 
 def _tangent(a: Any, x: Any, ticket: Any, tangents: Sequence[Any], **parameters: Any) -> Any:
@@ -148,8 +158,8 @@ def _tangent(a: Any, x: Any, ticket: Any, tangents: Sequence[Any], **parameters:
 
     part = parameters["request"].structure.part
     da = None if da is None else da.astype(x.dtype)
-    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
-        return rules.tangent(jnp, again, part, parameters["transposed"], x, da, db)
+    with jax.numpy_dtype_promotion("standard"):
+        return rules.tangent(_XP, again, part, parameters["transposed"], x, da, db)
 
 
 def _zero(value: Any) -> Any:
@@ -208,17 +218,25 @@ def _map_again(operands: Sequence[Any], axes: Sequence[int | None], **parameters
     return unstack(_again.bind(a, b, ticket, **parameters)), 0
 
 
-_first.def_impl(_first_at_once)
-_first.def_abstract_eval(lambda a, b, **_: (b.update(weak_type=False), _describe_ticket(b)))
-mlir.register_lowering(_first, partial(_lower, _solve_and_count))
-partial_eval.dce_rules[_first] = _prune_first
-ad.primitive_jvps[_first] = _jvp_of_first
-ad.primitive_transposes[_first] = _transpose_first
-batching.primitive_batchers[_first] = _map_first
+def _register(primitive: Primitive, at_once: Any, kernel: Any, jvp: Any, transpose: Any, vmap: Any) -> None:
+    """The call has settled the types. A rule can run after the caller's `enable_x64` block has ended."""
 
-_again.def_impl(_again_at_once)
+    def in_those_types(rule: Any) -> Any:
+        def run(*arguments: Any, **parameters: Any) -> Any:
+            with jax.enable_x64(True):
+                return rule(*arguments, **parameters)
+
+        return run
+
+    primitive.def_impl(in_those_types(at_once))
+    mlir.register_lowering(primitive, in_those_types(partial(_lower, kernel)))
+    ad.primitive_jvps[primitive] = in_those_types(jvp)
+    ad.primitive_transposes[primitive] = in_those_types(transpose)
+    batching.primitive_batchers[primitive] = in_those_types(vmap)
+
+
+_register(_first, _first_at_once, _solve_and_count, _jvp_of_first, _transpose_first, _map_first)
+_register(_again, _again_at_once, _solve_by_ticket, _jvp_of_again, _transpose_again, _map_again)
+_first.def_abstract_eval(lambda a, b, **_: (b.update(weak_type=False), _describe_ticket(b)))
 _again.def_abstract_eval(lambda a, b, ticket, **_: b.update(weak_type=False))
-mlir.register_lowering(_again, partial(_lower, _solve_by_ticket))
-ad.primitive_jvps[_again] = _jvp_of_again
-ad.primitive_transposes[_again] = _transpose_again
-batching.primitive_batchers[_again] = _map_again
+partial_eval.dce_rules[_first] = _prune_first

@@ -64,4 +64,4 @@ def _mirror(part: StoredPart, a: Any) -> Any:
 
 
 def _diagonal(xp: Any, part: StoredPart, a: Any) -> Any:
-    return xp.tril(xp.triu(a.real if part.mirror == "hermitian" else a))
+    return xp.tril(xp.triu(xp.real(a) if part.mirror == "hermitian" else a))
