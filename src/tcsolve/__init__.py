@@ -4,6 +4,8 @@ The names below, and those in the `__all__` of `tcsolve.mpi`, `tcsolve.gallery` 
 the public interface. Every other module is private.
 """
 
+import sys
+
 from tcsolve import gallery, mpi, plots
 from tcsolve.api import lstsq, lstsq_with_report, solve, solve_with_report
 from tcsolve.errors import (
@@ -13,6 +15,8 @@ from tcsolve.errors import (
     ScalingWarning,
     SingularMatrixError,
 )
+from tcsolve.factored import Factored
+from tcsolve.gradients.graph_breaks import break_graphs_at
 from tcsolve.pairs import cho_factor, cho_solve, lu_factor, lu_solve
 from tcsolve.report import Attempt, Report, Status
 from tcsolve.reuse import factorize, load
@@ -45,3 +49,5 @@ __all__ = [
     "solve_with_report",
     "study",
 ]
+
+break_graphs_at(sys.modules[__name__], gallery, mpi, plots, Solver, Factored, mpi.DistributedMatrix)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
     from scipy.linalg import LinAlgWarning
 
-_INSIDE = "tcsolve", "functools"  # a cached property has a frame of the latter
+_INSIDE = "tcsolve", "functools", "torch"  # a cached property and a graph break have frames of these
 
 
 class SingularMatrixError(LinAlgError):

@@ -1,6 +1,8 @@
 """PyTorch: its own checkers, its transforms against `torch.linalg.solve`, and the life of the factors."""
 
 import pickle
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -265,6 +267,57 @@ def test_compile_leaves_the_solve_as_it_is():
         expected = gradients(lambda a, b: 4 * torch.linalg.solve(a.T, b), matrix, b)
         assert_same(gradients(compiled, matrix, b), expected)
         assert_same(compiled(matrix.detach(), b.detach()), 4 * torch.linalg.solve(matrix.T, b))
+
+
+def updated(a, b):
+    with tcsolve.factorize(2 * a) as solver:
+        solver.update(a)
+        return solver.solve(b)
+
+
+ENTRY_POINTS = {
+    "solve": tcsolve.solve,
+    "options": lambda a, b: tcsolve.solve(a, b, precision="fp16"),
+    "report": lambda a, b: tcsolve.solve_with_report(a, b)[0],
+    "lstsq": lambda a, b: tcsolve.lstsq(a, b)[0],
+    "lstsq-report": lambda a, b: tcsolve.lstsq_with_report(a, b)[0],
+    "lu": lambda a, b: tcsolve.lu_solve(tcsolve.lu_factor(a), b, trans=1),
+    "cho": lambda a, b: tcsolve.cho_solve(tcsolve.cho_factor(a), b),
+    "slogdet": lambda a, b: b * tcsolve.lu_factor(a).slogdet()[1] * tcsolve.factorize(a).slogdet()[1],
+    "update": updated,
+    "solver-report": lambda a, b: tcsolve.factorize(a).solve_with_report(b)[0],
+    "gallery": lambda a, b: b * tcsolve.gallery.spectrum(3, "geometric", 10)[0, 0].item(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Guards may run slower")  # on Python 3.13.0
+@pytest.mark.parametrize("kind", [torch.tensor, np.array], ids=["tensors", "arrays"])
+def test_every_entry_point_breaks_a_compiled_graph(kind):
+    a, b = kind(matrices(3, 3)), kind(sides(3))
+    for name, call in ENTRY_POINTS.items():
+        with require("torch._dynamo").config.patch(fail_on_recompile_limit_hit=True):
+            found, expected = torch.compile(call, backend="eager")(a, b), call(a, b)
+        assert type(found) is type(expected), name
+        assert_close(found, expected)
+
+
+def test_a_first_call_may_be_compiled_and_pytorch_imported_last():
+    code = """if True:
+        import tcsolve
+        solver = tcsolve.factorize([[2.0, 0], [1, 1]])
+        import torch
+        print(*torch.compile(lambda b: 2 * solver.solve(b.numpy() + 1), backend="eager")(torch.ones(2)))
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600)
+    assert result.stdout.split() == ["2.0", "2.0"], result.stderr
+
+
+def test_a_graph_break_leaves_warnings_at_the_caller_and_functions_picklable():
+    a, b = torch.tensor(np.diag([1, 1e-18])), torch.tensor(sides(2))
+    with pytest.warns(LinAlgWarning, match="ill-conditioned") as caught:
+        torch.compile(lambda: 2 * tcsolve.solve(a, b), backend="eager")()
+    assert [each.filename for each in caught if issubclass(each.category, LinAlgWarning)] == [__file__]
+    assert pickle.loads(pickle.dumps(tcsolve.solve)) is tcsolve.solve
 
 
 def test_errors_and_warnings_are_those_of_a_plain_solve():

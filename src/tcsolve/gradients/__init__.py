@@ -22,9 +22,7 @@ def find_framework(a: Any, b: Any) -> ModuleType | None:
             from tcsolve.gradients import in_jax
 
             return in_jax
-        if is_instance(value, "torch", "Tensor") and (
-            sys.modules["torch"].compiler.is_compiling() or find_tracking(value)
-        ):
+        if is_instance(value, "torch", "Tensor") and find_tracking(value):
             from tcsolve.gradients import in_torch
 
             return in_torch

@@ -1,9 +1,8 @@
 """`solve` as a `torch.autograd.Function`, whose derivatives are calls of itself."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,24 +12,12 @@ from torch.autograd import forward_ad
 from tcsolve.arrays import DType
 from tcsolve.gradients import rules, stacking, tickets
 from tcsolve.gradients.factors import Factors, solve_and_keep
+from tcsolve.gradients.graph_breaks import uncompiled
 from tcsolve.gradients.request import Request
-from tcsolve.inputs.interop import find_tracking, is_recording, require_dense, unwrap
+from tcsolve.inputs.interop import is_recording, require_dense, unwrap
 
 
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `torch.compile` out of `function`, whose NumPy it would rewrite, without loading the compiler."""
-
-    @wraps(function)
-    def call(*arguments: Any) -> Any:
-        return (torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function)(*arguments)
-
-    return call
-
-
-@_uncompiled
 def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:
-    if not any(torch.is_tensor(value) and find_tracking(value) for value in (a, b)):  # torch.compile sent us
-        return request.solve_once(a, b, transposed)
     _refuse_recording()
     a, b, unstack = stacking.stack(torch, *_to_tensors(a, b))
     # The ticket's storage owns the factors, so they are freed with the other saved tensors.
@@ -136,7 +123,7 @@ def _in_full_precision(tensor: Any) -> AbstractContextManager[object]:
     return context
 
 
-@_uncompiled
+@uncompiled
 def _solve_again(a: Any, ticket: Any, request: Request, b: Any, transposed: bool) -> Any:
     _refuse_recording()
     if not torch._C._functorch.is_legacy_batchedtensor(b):
