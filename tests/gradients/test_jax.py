@@ -250,6 +250,30 @@ def test_a_branch_that_vmap_does_not_take_raises_nothing():
     assert_same(found, [each * [[[1]], [[0]]] for each in exact_gradients(a, b)])
 
 
+@eager_and_compiled
+@pytest.mark.parametrize("options", [{}, {"assume_a": "pos"}, {"precision": "fp16"}], ids=label)
+def test_an_unchecked_singular_matrix_gives_nan_and_spoils_no_other_branch(wrap, options):
+    solve = partial(tcsolve.solve, check_finite=False, **options)
+
+    def branching(a, b):
+        return lax.cond(a[2, 2] > 0, partial(loss, solve), lambda *_: 0.0, a, b)
+
+    def total(a, b):
+        return jax.vmap(branching, (0, None))(a, b).sum()
+
+    good, b = matrices(3, 3) + matrices(3, 3).T, sides(3, 1)
+    a = np.stack([good * np.outer([1, 1, 0], [1, 1, 0]), good])
+    with pytest.warns(LinAlgWarning, match="x is NaN.*index 0"):
+        x = np.asarray(wrap(jax.vmap(solve, (0, None)))(a, b))
+        of_a, of_b = jax.block_until_ready(wrap(jax.grad(total, BOTH))(a, b))
+    assert np.isnan(x[0]).all()
+    assert_contract(good, x[1], b)
+    assert_same((of_a[1], of_b), jax.grad(partial(loss, solve), BOTH)(good, b))
+    assert not of_a[0].any()
+    with pytest.raises(np.linalg.LinAlgError):
+        solve(jnp.asarray(a), b)  # which is not traced
+
+
 @pytest.mark.parametrize("shared", BOTH)
 def test_shard_map_sums_the_gradient_of_a_shared_array(shared):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "i")

@@ -10,6 +10,7 @@ from tcsolve.direct import batch
 from tcsolve.direct.kept_batch import KeptBatch
 from tcsolve.driver.placement import choose_device
 from tcsolve.driver.problem import Problem
+from tcsolve.errors import LinAlgWarning, warn_caller
 from tcsolve.gradients.request import Request
 from tcsolve.inputs.validation import require_finite
 from tcsolve.matrix.structure import Structure, detect_shared
@@ -84,7 +85,11 @@ class Factors:
                 x, left = home.xp.empty(sides.shape, self._dtype), list(range(len(sides)))
             for i in left:
                 is_skipped = skips_zeros and i not in self._solvers and not self._a[i].any()
-                x[i] = np.nan if is_skipped else self._solve_alone(i, sides[i], transposed)
+                try:
+                    x[i] = np.nan if is_skipped else self._solve_alone(i, sides[i], transposed)
+                except self._request.forgiven as error:
+                    warn_caller(LinAlgWarning(f"x is NaN, since check_finite=False: {error}"))
+                    x[i] = np.nan
             return x.reshape(b.shape)
 
     def solve_for_derivative(self, b: Array, transposed: bool) -> Array:

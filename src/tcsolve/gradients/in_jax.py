@@ -4,6 +4,7 @@ Both are linear in b, so JAX finds reverse mode by transposing the tangent's rul
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,7 @@ _again = Primitive("tcsolve_solve_again")
 
 
 def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:
+    request.forgive_if_unchecked()  # JAX also runs branches that are not taken
     a, b, unstack = stacking.stack(jnp, *_vary_alike(*_to_arrays(a, b)))
     return unstack(_first.bind(a, b, request=request, transposed=transposed, uses=0)[0])
 
@@ -69,14 +71,21 @@ def _convert(value: Any, dtype: DType) -> Any:
 # ---- The work, on NumPy or CuPy arrays
 
 
-def _solve_and_count(a: Array, b: Array, *, request: Request, transposed: bool, uses: int) -> list[Array]:
+def _solve_first(
+    a: Array, b: Array, *, request: Request, transposed: bool, uses: int
+) -> tuple[Array, Factors | None]:
     tickets.make_room()
-    ticket = tickets.issue()
     if not uses:
-        return [request.solve_once(a, b, transposed), ticket]
+        with suppress(*request.forgiven):  # a plain solve stops at the first such matrix of a batch
+            return request.solve_once(a, b, transposed), None
     x, factors = solve_and_keep(a, b, request, transposed)
+    return x, factors if uses else None
+
+
+def _solve_and_count(a: Array, b: Array, **parameters: Any) -> list[Array]:
+    (x, factors), ticket = _solve_first(a, b, **parameters), tickets.issue()
     if factors:
-        tickets.keep_for(uses, ticket, factors)
+        tickets.keep_for(parameters["uses"], ticket, factors)
     return [x, ticket]
 
 
@@ -99,15 +108,12 @@ def _solve_by_ticket(
 # ---- Outside jit, where errors keep their types and a ticket owns its factors
 
 
-def _first_at_once(a: Any, b: Any, *, request: Request, transposed: bool, uses: int) -> list[Any]:
+def _first_at_once(a: Any, b: Any, **parameters: Any) -> list[Any]:
     (matrix, restore), sides = unwrap(jnp.asarray(a), "a"), unwrap(jnp.asarray(b), "b")[0]
-    tickets.make_room()
-    ticket = tickets.issue()
+    (x, factors), ticket = _solve_first(matrix, sides, **parameters), tickets.issue()
     owner = jnp.asarray(ticket)
-    if not uses:
-        return [restore(request.solve_once(matrix, sides, transposed)), owner]
-    x, factors = solve_and_keep(matrix, sides, request, transposed)
-    tickets.keep_with(owner, ticket, factors)
+    if factors:
+        tickets.keep_with(owner, ticket, factors)
     return [restore(x), owner]
 
 

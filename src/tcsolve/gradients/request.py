@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from numpy.linalg import LinAlgError
+
 from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
 
@@ -21,7 +23,12 @@ class Request:
         self._solve = solve
         self.settings, self.structure = parse(options), declared(assume_a, lower)
         self.check_finite, self.assume_a = check_finite, assume_a
+        self.forgiven: tuple[type[Exception], ...] = ()
         self.keywords: dict[str, Any] = {"lower": lower, "assume_a": assume_a, **options}
+
+    def forgive_if_unchecked(self) -> None:
+        """Under ``check_finite=False``, let a matrix that cannot be solved give NaN and a warning."""
+        self.forgiven = () if self.check_finite else (LinAlgError,)
 
     def solve_once(self, a: Any, b: Any, transposed: bool) -> Any:
         return self._solve(a, b, check_finite=self.check_finite, transposed=transposed, **self.keywords)
