@@ -11,7 +11,7 @@ from tcsolve.dispatch import Answer, answer, beside_x, guard_of, unwrap_matrix
 from tcsolve.driver.problem import Problem, ScipyCall
 from tcsolve.errors import warn_caller
 from tcsolve.gradients import Request, find_framework
-from tcsolve.inputs.interop import Restore
+from tcsolve.inputs.interop import Restore, follows_b, unwrap
 from tcsolve.inputs.rhs import RhsLayout, Trans
 from tcsolve.inputs.validation import lapack_dtype, require_finite, result_dtype
 from tcsolve.matrix.dense import Matrix
@@ -56,6 +56,7 @@ def solve(
         Accepted as in SciPy. Neither array is ever changed, since refinement needs both.
     check_finite : bool
         Raise ValueError for NaN or infinity in the input. If False, they give NaN and a warning.
+        So then does a singular matrix in a solve that JAX traces.
     assume_a : str, optional
         ``"general"`` or ``"gen"``, ``"symmetric"`` or ``"sym"``, ``"hermitian"`` or ``"her"``,
         ``"positive definite"`` or ``"pos"``, ``"diagonal"``, ``"tridiagonal"``, ``"banded"``,
@@ -93,8 +94,8 @@ def solve(
     Returns
     -------
     array
-        x, of the same kind and on the same device as `a`. It is of `b`'s kind if only that is
-        differentiated or traced. For a distributed `b` it is distributed, with `b`'s grid and blocks.
+        x, of the same kind and on the same device as `a`; or as `b`, if that alone is PyTorch's or JAX's
+        and `a` is not distributed. For a distributed `b` it is distributed, with `b`'s grid and blocks.
 
     Raises
     ------
@@ -278,6 +279,8 @@ def _lstsq(
 
 def _unwrap_system(a: Any, b: Any) -> tuple[Matrix | Array, Matrix | Array, Restore]:
     matrix, restore = unwrap_matrix(a)
+    if follows_b(a, b) and not isinstance(matrix, Matrix):
+        restore = unwrap(b, "b")[1]
     return matrix, unwrap_operand(b, "b", matrix.comm if isinstance(matrix, Matrix) else None), restore
 
 

@@ -128,6 +128,24 @@ def test_the_other_array_may_be_of_any_kind(kind):
     check(lambda a: tcsolve.solve(a, kind(b)), np.array(a, float))
 
 
+@eager_and_compiled
+@pytest.mark.parametrize("kind", [np.array, np.ndarray.tolist], ids=["array", "list"])
+def test_one_jax_array_makes_x_one(wrap, kind):
+    a, b = matrices(3, 3), sides(3)
+    of_b = wrap(lambda b: (x := tcsolve.solve(kind(a), b)).at[0].set(x[0]))(jnp.asarray(b))
+    of_a = wrap(lambda a: (x := tcsolve.solve(a, kind(b))).at[0].set(x[0]))(jnp.asarray(a))
+    assert_same([of_b, of_a], 2 * [np.linalg.solve(a, b)])
+
+
+def test_no_derivative_in_b_changes_the_framework_of_x():
+    torch, a, b = require("torch"), matrices(3, 3), sides(3)
+    assert torch.is_tensor(tcsolve.solve(torch.tensor(a), jnp.asarray(b)))
+    with pytest.raises(ValueError, match="one framework at a time"):
+        jax.jit(partial(tcsolve.solve, torch.tensor(a)))(b)
+    with pytest.raises(ValueError, match="one framework at a time"):
+        tcsolve.solve(jnp.asarray(a), torch.tensor(b, requires_grad=True))
+
+
 def test_types_follow_scipy():
     for a, b, x in ["fff", "fdd", "ifd", "fFF", "dFD", ("bfloat16", "e", "f")]:
         arguments = jax.ShapeDtypeStruct((2, 2), jnp.dtype(a)), jax.ShapeDtypeStruct((2,), jnp.dtype(b))

@@ -132,6 +132,18 @@ def test_the_other_array_may_be_of_any_kind(kind):
     check(lambda a: tcsolve.solve(a, kind(b)), leaf(np.array(a, float)), order=1)
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3), (0, 3, 3)])
+@pytest.mark.parametrize("is_training", [False, True])
+def test_one_tensor_makes_x_a_tensor(shape, is_training):
+    a, b = matrices(*shape), sides(3)
+    with torch.set_grad_enabled(is_training):
+        answers = [tcsolve.solve(a, leaf(b)), tcsolve.solve(leaf(a), b)]
+    answers += [f(a, torch.tensor(b))[0] for f in (tcsolve.solve_with_report, tcsolve.lstsq)]
+    for x in answers:
+        assert type(x) is torch.Tensor
+        assert_close(x.detach(), np.linalg.solve(a, b))
+
+
 @pytest.mark.parametrize(
     "shape", [np.diag, np.triu, lambda a: a + a.T], ids=["diagonal", "upper", "symmetric"]
 )

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from tcsolve.gradients.request import Request
-from tcsolve.inputs.interop import find_tracking, is_instance
+from tcsolve.inputs.interop import find_tracking, follows_b, is_instance
 from tcsolve.matrix.distributed import DistributedMatrix
 
 __all__ = ["Request", "find_framework"]
@@ -13,16 +13,17 @@ _OLDEST_JAX = 0, 10
 
 
 def find_framework(a: Any, b: Any) -> ModuleType | None:
-    """Return the module for the framework that differentiates or traces `a` or `b`, if one does."""
+    """Return the module for the framework to which x belongs, if that differentiates or traces `a` or `b`."""
     if isinstance(a, DistributedMatrix):  # such a b is refused later, on every rank
         return None
+    owner = b if follows_b(a, b) else a
     for value in (a, b):
-        if is_instance(value, "jax.core", "Tracer"):
+        if is_instance(value, "jax.core", "Tracer") and is_instance(owner, "jax", "Array"):
             _require_recent(sys.modules["jax"])
             from tcsolve.gradients import in_jax
 
             return in_jax
-        if is_instance(value, "torch", "Tensor") and find_tracking(value):
+        if all(is_instance(each, "torch", "Tensor") for each in (value, owner)) and find_tracking(value):
             from tcsolve.gradients import in_torch
 
             return in_torch

@@ -19,11 +19,12 @@ from tcsolve.inputs.interop import is_recording, require_dense, unwrap
 
 def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:
     _refuse_recording()
+    home = (a if torch.is_tensor(a) else b).device
     a, b, unstack = stacking.stack(torch, *_to_tensors(a, b))
     # The ticket's storage owns the factors, so they are freed with the other saved tensors.
     ticket = tickets.issue()
     tickets.keep_with(ticket, ticket)
-    return unstack(_Solve.apply(a, b, torch.from_numpy(ticket), request, transposed, False))
+    return unstack(_Solve.apply(a, b, torch.from_numpy(ticket), request, transposed, False)).to(home)
 
 
 def _refuse_recording() -> None:

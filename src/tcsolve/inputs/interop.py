@@ -61,6 +61,15 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def follows_b(a: Any, b: Any) -> bool:
+    """Whether x is of b's kind, as it is if b alone belongs to a framework, which may differentiate it."""
+    return type(b) is not np.ndarray and _is_of_framework(b) and not _is_of_framework(a)
+
+
+def _is_of_framework(value: Any) -> bool:
+    return is_instance(value, "torch", "Tensor") or is_instance(value, "jax", "Array")
+
+
 def _unwrap_other(value: Any, name: str) -> tuple[Array, Restore]:
     kind = type(value)
     if is_cupy(value):
