@@ -43,8 +43,8 @@ def break_graphs_at(*owners: ModuleType | type) -> None:
     """Make `uncompiled` the public functions of these modules, and the public methods of these classes."""
     for owner in owners:
         for name, value in list(vars(owner).items()):
-            if isfunction(value) and isinstance(owner, type):
-                if name[0] != "_" or name in _CALLED_BACK:
+            if isinstance(owner, type):
+                if isfunction(value) and (name[0] != "_" or name in _CALLED_BACK):
                     setattr(owner, name, uncompiled(value))
             elif isfunction(value) and name in owner.__all__:
                 setattr(owner, name, entry := uncompiled(value))
