@@ -72,7 +72,7 @@ def errors(
     matrices = table.drop_duplicates("row")
     count = table.series.nunique()
     ax = panel(ax, height=1.5 + max(0.2 * count, len(matrices) * max(0.35, 0.09 * count)))
-    ax.set(xscale="log", xlabel=f"{kind} error", ylim=(len(matrices) - 0.5, -0.5))
+    ax.set(xscale="log", xlabel=f"{kind} error", xlim=(LEAST, _MOST), ylim=(len(matrices) - 0.5, -0.5))
     names = [name_of_matrix(name) for name in matrices.matrix]
     name_rows(ax, matrices.row, [""] if names == [UNNAMED] else names)
     ax.vlines(matrices.peer, matrices.row - 0.45, matrices.row + 0.45, "black", linewidth=1, label="SciPy")
