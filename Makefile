@@ -34,7 +34,7 @@ test: $(VENV)/has-test $(CUPY)
 	$(PYTEST) --ignore tests/gradients $(WORKERS) -m "not $(ALONE)$(AND_MARKS)" $(MAY_BE_EMPTY)
 	$(PYTEST) --ignore tests/gradients -m "$(ALONE)$(AND_MARKS)" $(MAY_BE_EMPTY)
 
-# PyTorch and JAX are large, so only this target installs them.
+# PyTorch and JAX are large, so only this target installs them, in their lowest versions.
 test-gradients: export OPENBLAS_NUM_THREADS = 1
 test-gradients: $(VENV)/has-test $(VENV)/has-frameworks
 	TCSOLVE_TEST_FRAMEWORKS=required $(PYTEST) $(WORKERS) tests/gradients

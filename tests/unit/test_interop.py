@@ -16,7 +16,10 @@ class Foreign:
     """An array that offers DLPack and its namespace, and nothing else."""
 
     def __init__(self, array):
-        self.array, self.__dlpack__, self.__dlpack_device__ = array, array.__dlpack__, array.__dlpack_device__
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **keywords):
+        return self.array.__dlpack__(**keywords)
 
     def __array_namespace__(self):
         return SimpleNamespace(from_dlpack=lambda x: Foreign(device_of(x).xp.from_dlpack(x)))
