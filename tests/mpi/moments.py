@@ -28,6 +28,8 @@ class Moments:
         # Waiting would make the count depend on the other ranks' speed.
         if not name.startswith(_LIBRARY) or frame.f_code.co_name in ("give_up", "abort_if_urged", "waited"):
             return None
+        if name.endswith("graph_breaks.py"):  # it runs before a call begins, and after it has ended
+            return None
         if name.endswith("waiting.py") and event != "call":
             return None
         self.count += 1
