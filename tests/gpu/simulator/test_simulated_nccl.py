@@ -1,4 +1,4 @@
-"""The simulator's NCCL: how communicators end, and what a broken network does."""
+"""The simulator's NCCL: how communicators connect and end, and what a failure does."""
 
 import os
 import subprocess
@@ -13,7 +13,7 @@ cp = pytest.importorskip("cupy")
 pytestmark = pytest.mark.gpu
 
 RANK = """
-import sys, time, cupy as cp, gpusim, numpy as np
+import os, sys, time, cupy as cp, gpusim, numpy as np
 from cupy.cuda import nccl
 from gpusim import communicator
 rank = int(sys.argv[1])
@@ -40,7 +40,7 @@ def folder_for_messages(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 
-def reports(body, size=2):
+def reports(body, size=2, statuses=None):
     """The first line that each rank prints. A rank lives on until all have printed."""
     from cupy.cuda import nccl
 
@@ -52,8 +52,9 @@ def reports(body, size=2):
     ranks = [subprocess.Popen([sys.executable, "-c", code, str(rank)], **options) for rank in range(size)]
     lines = [rank.stdout.readline().strip() for rank in ranks]
     for rank in ranks:
-        rank.communicate()
-    assert [rank.returncode for rank in ranks] == [0] * size
+        rank.stdin.close()
+        rank.stdout.close()
+    assert [rank.wait() for rank in ranks] == (statuses or [0] * size)
     return lines
 
 
@@ -64,19 +65,70 @@ def test_a_destroy_is_met_by_a_destroy_or_an_abort():
 
 @pytest.mark.ranks
 def test_a_destroy_does_not_wait_for_a_peer_that_has_exited():
-    assert reports("sys.exit() if rank else first.destroy()") == ["0", ""]
+    assert reports("os._exit(0) if rank else first.destroy()") == ["0", ""]
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("ending", ["first.destroy()", "del first"])
-def test_abort_is_local_and_destroy_is_not(ending):
-    alone, other = reports(f"""
+def test_every_ending_waits_for_the_peers():
+    alone, other = reports("""
         communicator.PATIENCE = 0.2
         if rank == 0:
-            second.abort()
-            {ending}""")
-    assert alone.startswith("1 ncclCommDestroy: Fault: deadlock: rank 1 lives on")
+            del first
+            second.abort()""")
+    assert alone.startswith("2 ncclCommDestroy: Fault: deadlock: rank 1 lives on")
+    assert "ncclCommAbort: Fault: deadlock: rank 1 lives on" in alone
     assert other == "0"
+
+
+@pytest.mark.ranks
+def test_an_ending_at_exit_waits_too():
+    lines = reports(
+        """
+        if rank == 0:
+            communicator.PATIENCE = 0.2
+            sys.exit()
+        while communicator.is_running(communicator.communicators()[0].processes[0]):
+            time.sleep(0.01)""",
+        statuses=[70, 0],
+    )
+    assert lines == ["", "0"]
+
+
+@pytest.mark.ranks
+def test_a_connection_is_made_by_the_first_call_and_holds_the_host():
+    lines = reports("""
+        communicator.PATIENCE = 0.2
+        if rank == 1:
+            os.environ["GPUSIM_CGROUPS"] = "1"
+            communicator.machine.devices[0] = None
+        for _ in range(1 + rank):
+            try:
+                first.bcast(x.data.ptr, 3, nccl.NCCL_FLOAT64, 0, 0)
+            except nccl.NcclError as error:
+                print(error, end=" ")""")
+    assert "never connected" in lines[0]
+    assert "invalid device ordinal" in lines[1] and "used after a fatal error" in lines[1]
+
+
+@pytest.mark.ranks
+def test_a_fatal_error_leaves_the_peer_waiting_with_no_error():
+    lines = reports("""
+        if rank == 0:
+            gpusim.fail_nccl(after=1)
+        try:
+            for _ in range(2):
+                first.bcast(x.data.ptr, 3, nccl.NCCL_FLOAT64, 0, 0)
+            print(any(cp.cuda.Stream.null.done for _ in range(300)), fails(first), end=" ")
+        except nccl.NcclError as error:
+            print(error.status, end=" ")
+        if rank == 1:
+            communicator.wait_until(lambda: communicator.communicators()[1].has_left(0), "")
+            communicator.PATIENCE = 0.2
+        second.abort()
+        communicator.PATIENCE = 300
+        first.abort()""")
+    assert lines[0] == "2 0"
+    assert lines[1].startswith("False 0 1 ncclCommAbort: Fault: deadlock: freeing its memory waits")
 
 
 @pytest.mark.ranks
@@ -162,6 +214,19 @@ def test_lost_work_holds_what_is_behind_it_until_the_abort(comm):
     comm.abort()
     assert np.isnan(x.get(follower)).all()
     runtime.free(block)
+
+
+def test_polling_starves_the_proxy_thread_unless_it_yields(comm):
+    stream = cp.cuda.Stream.null
+    with gpusim.share_core():
+        add_up(comm, cp.ones(3))
+        with gpusim.expected_faults() as faults:
+            while not stream.done:
+                pass
+        assert "starves" in faults[0]
+        add_up(comm, cp.ones(3))
+        while not stream.done:
+            os.sched_yield()
 
 
 def test_destroy_behind_lost_work_deadlocks(comm):

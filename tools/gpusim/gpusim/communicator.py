@@ -3,8 +3,9 @@
 A notice tells a peer of a lasting state:
 "cut": this process has lost the network.
 "stuck": this rank's work hangs, so it sends no more.
+"failed": this process has met a fatal error, and has yet to abort. Any work that waits may now hang.
 "destroyed": this rank is in ncclCommDestroy, or past it.
-"aborted": this rank has called ncclCommAbort, and reads no more notices.
+"aborted": this rank is in ncclCommAbort, or past it.
 """
 
 import os
@@ -16,17 +17,18 @@ from pathlib import Path
 import numpy as np
 
 from .machine import machine
-from .native import Fault, Invalid
+from .native import Fault, Invalid, Status, pause
 
 PATIENCE = float(os.environ.get("GPUSIM_NCCL_TIMEOUT", 300))
+UNHANDLED_CUDA_ERROR, SYSTEM_ERROR = 1, 2
 
 
-def wait_until(condition, complaint):
+def wait_until(condition, complaint, sleep=time.sleep):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         if time.monotonic() > deadline:
             raise Fault(f"deadlock: {complaint}")
-        time.sleep(0.0005)
+        sleep(0.0005)
 
 
 def exists(name):
@@ -47,6 +49,10 @@ class Communicator:
     rank: int
     device: int
     processes: list = field(default_factory=list)  # by rank
+    devices: list = field(default_factory=list)  # by rank, as the machine numbers them
+    connected: set = field(default_factory=set)  # the peers that it has exchanged anything with
+    connecting: bool = False  # whether a thread waits for a peer's connection
+    dead: bool = False  # a call has returned a fatal error
     sent: Counter = field(default_factory=Counter)
     received: Counter = field(default_factory=Counter)
     posted: Counter = field(default_factory=Counter)  # ncclRecv calls, by peer
@@ -66,7 +72,7 @@ class Communicator:
 
     def announce(self, notice):
         for peer in self.peers:
-            if is_running(self.processes[peer]) and not self.heard(peer, "aborted"):
+            if is_running(self.processes[peer]):
                 Path(self.file(notice, self.rank, peer)).touch()
 
     def heard(self, peer, *notices):
@@ -75,16 +81,16 @@ class Communicator:
     def has_left(self, peer):
         return self.heard(peer, "destroyed", "aborted") or not is_running(self.processes[peer])
 
-    def hangs_on(self, peer):
-        """Whether work that needs `peer` can never finish; if so, it hangs from now on."""
-        if not (self.stuck or self.heard(peer, "cut", "stuck")):
-            return False
+    def is_cut_from(self, peer):
+        return self.stuck or self.heard(peer, "cut", "stuck")
+
+    def hang_on(self, peer):
+        """Work that needs `peer` can never finish, and so neither can any later work of this process."""
         self.awaited.add(peer)
         for comm in communicators():
             if not comm.stuck:
                 comm.stuck = True
                 comm.announce("stuck")
-        return True
 
     def has_failed(self):
         """Whether hanging work has met an error. A rank that only waits for a waiting peer sees none."""
@@ -97,6 +103,30 @@ class Communicator:
         self.announce("cut")
         Path(self.file("cut", self.rank, self.rank)).touch()
 
+    def die(self, status, message):
+        """Fail for good. A peer's work that needs this rank hangs, and shows no error."""
+        self.dead = True
+        self.announce("stuck")
+        tell_of_failure()
+        raise Status(status, message)
+
+    def connect(self, peers):
+        """Connections are made when they are first needed, and the host waits for the other end."""
+        peers = sorted(set(peers) - self.connected - {self.rank})
+        for peer in peers:
+            self.check_rank(peer)
+            if os.environ.get("GPUSIM_CGROUPS") and self.devices[peer] not in machine.devices:
+                self.die(UNHANDLED_CUDA_ERROR, "Cuda failure 101 'invalid device ordinal'")
+        for peer in peers:
+            Path(self.file("connected", self.rank, peer)).touch()
+        self.connecting = True
+        try:
+            complaint = f"one of the ranks {peers} never connected"
+            wait_until(lambda: all(self.heard(peer, "connected") for peer in peers), complaint, pause)
+        finally:
+            self.connecting = False
+        self.connected.update(peers)
+
     def check_rank(self, peer):
         if not 0 <= peer < self.size:
             raise Invalid(f"rank {peer} of {self.size}")
@@ -104,7 +134,8 @@ class Communicator:
     def send(self, peer, label, data, setup=False):
         """Send `data`. The messages that set a communicator up do not need the network."""
         self.check_rank(peer)
-        if not setup and self.hangs_on(peer):
+        if not setup and self.is_cut_from(peer):
+            self.hang_on(peer)
             return
         self.sent[peer, label[0]] += 1
         path = self.file(label[0], self.rank, peer, self.sent[peer, label[0]])
@@ -117,10 +148,11 @@ class Communicator:
         self.check_rank(peer)
         path = self.file(label[0], peer, self.rank, self.received[peer, label[0]] + 1)
         wait_until(
-            lambda: exists(path) or (not setup and (self.stuck or self.heard(peer, "cut", "stuck"))),
+            lambda: exists(path) or (not setup and (self.is_cut_from(peer) or someone_has_failed())),
             f"rank {peer} never joined {label}",
         )
-        if not setup and (self.stuck or not exists(path)) and self.hangs_on(peer):
+        if not setup and (self.stuck or not exists(path)):
+            self.hang_on(peer)
             return np.full(count * np.dtype(dtype).itemsize, 255, np.uint8).view(dtype)
         self.received[peer, label[0]] += 1
         message = Path(path)
@@ -135,39 +167,65 @@ class Communicator:
             self.send(peer, label, data, setup)
         return [self.receive(peer, label, data.dtype, data.size, setup) for peer in range(self.size)]
 
-    def close(self, collective):
-        """Leave the communicator; with `collective`, only together with every peer that still runs."""
+    def close(self, notice):
+        """Leave the communicator, together with every peer that still runs."""
+        if self.connecting:
+            raise Fault("another thread is inside a call on this communicator")
         self.closed = True
-        self.announce("destroyed" if collective else "aborted")
+        for comm in communicators():
+            for peer in comm.peers:
+                Path(comm.file("failed", comm.rank, peer)).unlink(missing_ok=True)
+        self.announce(notice)
         try:
-            if machine.release(self) and collective:
+            if (machine.release(self) or self.dead) and notice == "destroyed":
                 raise Fault("deadlock: it waits for work that the network lost; call ncclCommAbort")
-            for peer in self.peers if collective else ():
+            for peer in self.peers:
                 complaint = f"rank {peer} lives on, and has neither destroyed nor aborted this communicator"
-                wait_until(lambda peer=peer: self.has_left(peer), complaint)
+                wait_until(lambda peer=peer: self.has_left(peer), complaint, pause)
+            complaint = "freeing its memory waits for hanging work on another communicator"
+            wait_until(lambda: not machine.stalls, complaint, pause)
         finally:
-            prefix = Path(self.prefix)
-            for path in prefix.parent.glob(f"{prefix.name}-*-*-{self.rank}-*[0-9]"):
+            for path in self.inbox():
                 path.unlink(missing_ok=True)
+
+    def inbox(self):
+        prefix = Path(self.prefix)
+        return prefix.parent.glob(f"{prefix.name}-*-*-{self.rank}-*[0-9]")
 
 
 def communicators():
     return [item for item in machine.objects.values() if isinstance(item, Communicator)]
 
 
+def tell_of_failure():
+    for comm in communicators():
+        comm.announce("failed")
+
+
+def someone_has_failed():
+    return any(comm.heard(peer, "failed") for comm in communicators() for peer in comm.peers)
+
+
 class Network:
     """This process's link to the others."""
 
     broken = False
+    calls_before_failure = None
 
     def cut(self):
         self.broken = True
         for comm in communicators():
             comm.cut()
 
-    def join(self, comm, processes):
+    def is_failing(self):
+        """Count a call, and return whether it is the one that is to fail."""
+        left = self.calls_before_failure
+        self.calls_before_failure = left - 1 if left else None
+        return left == 0
+
+    def join(self, comm, processes, devices):
         """Return the handle of a new communicator."""
-        comm.processes = list(processes)
+        comm.processes, comm.devices = list(processes), list(devices)
         if self.broken:
             comm.cut()
         return machine.keep(comm)

@@ -11,6 +11,7 @@ from . import capture
 from .machine import Stream, machine, merge
 from .memory import PAGE, host_bytes, kernels
 from .native import LOCK, SHORTCUTS, Fault, Invalid, NotModelled, Status, api, c_string, write
+from .proxy import proxy
 from .specification import BLOCKS_PER_SM, FP64_RATIO, SHARED_OPT_IN, THREADS_PER_SM
 
 memory = machine.memory
@@ -300,7 +301,7 @@ def executed(handle):
 
 def poll(item):
     """Work counts as finished only to a host that keeps asking, never by luck."""
-    if machine.stall_before(item.clock):
+    if machine.stall_before(item.clock) or proxy.holds_up(item.clock):
         raise Status(600, "device not ready")
     submitted, idle, total = item.polls
     idle = idle + 1 if submitted == machine.submitted else 1

@@ -11,6 +11,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -42,6 +43,7 @@ LIBRARIES = {"cublas": "libcublas.so.13", "cusolver": "libcusolver.so.12", "cura
 
 API, NAMES, LOCK = {}, [], threading.RLock()
 SHORTCUTS = {}  # entry point of the runtime -> a C function that answers in place of its model
+AT_EXIT = {}  # library -> what returns the address of a C function that answers once Python cannot
 # All of the address space but the null pointer: the byte at `address` is HOST[address - 1].
 HOST = memoryview((ctypes.c_uint8 * 2**57).from_address(1)).cast("B")
 
@@ -119,7 +121,7 @@ def _dispatch(number, words):
             collecting = gc.isenabled()
             gc.disable()  # CuPy's destructors would call in halfway through this call
             try:
-                machine.call = name
+                machine.call, machine.thread.collecting = name, collecting
                 return function(*args) or 0
             finally:
                 if collecting:
@@ -135,6 +137,21 @@ def _dispatch(number, words):
         if isinstance(error, Invalid):
             return error.status or statuses[0]
         return statuses[1 if isinstance(error, NotModelled) else 2]
+
+
+def pause(seconds):
+    """Sleep inside an entry point, and let the program's other threads call in meanwhile."""
+    machine = _machine()
+    call = machine.call
+    if machine.thread.collecting:
+        gc.enable()
+    LOCK.release()
+    try:
+        time.sleep(seconds)
+    finally:
+        LOCK.acquire()
+        gc.disable()
+        machine.call = call
 
 
 def build(source, *flags, version_script=None, mode=os.RTLD_LOCAL):
@@ -167,7 +184,8 @@ def _stand_in(soname, names, versioned):
     library = build("\n".join(lines), "-O1", "-Wl,-Bsymbolic", f"-Wl,-soname,{soname}", version_script=script)
     dispatch = ctypes.c_void_p.in_dll(library, "dispatch")
     dispatch.value = ctypes.cast(_dispatch, ctypes.c_void_p).value
-    atexit.register(setattr, dispatch, "value", None)  # CuPy's destructors outlive the interpreter's modules
+    successor = AT_EXIT.get(soname, lambda: None)  # CuPy's destructors outlive the interpreter's modules
+    atexit.register(lambda: setattr(dispatch, "value", successor()))
     ctypes.c_int.in_dll(library, "first").value = len(NAMES)
     NAMES.extend(names)
     return library

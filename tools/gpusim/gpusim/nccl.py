@@ -9,10 +9,12 @@ import tempfile
 import ml_dtypes
 import numpy as np
 
-from .communicator import Communicator, network
+from . import shutdown
+from .communicator import SYSTEM_ERROR, Communicator, network, tell_of_failure
 from .machine import machine
-from .native import ARM, Fault, Status, api, c_string, write
+from .native import ARM, AT_EXIT, LIBRARIES, Fault, Status, api, c_string, write
 from .operands import vector
+from .proxy import proxy
 
 TYPES = [
     np.int8,
@@ -27,9 +29,11 @@ TYPES = [
     ml_dtypes.bfloat16,
 ]
 OPERATIONS = [np.add, np.multiply, np.maximum, np.minimum, np.add]  # the last is the average
+PAIRWISE = "ncclSend", "ncclRecv"
 REMOTE_ERROR = 6  # ncclRemoteError
 _group = []  # one list of deferred calls per open ncclGroupStart
 
+AT_EXIT[LIBRARIES["nccl"]] = shutdown.hand_over
 api("ncclGetVersion", "p")(lambda out: write(out, "i", 22800))
 api("ncclGetErrorString", "i")(lambda status: c_string(machine.last_error))
 api("ncclGetUniqueId", "p")(
@@ -49,7 +53,7 @@ def initialise(words):
     devices, processes = zip(*comm.everyone(("all", "init"), ours, setup=True), strict=True)
     if len(set(devices)) < comm.size:
         raise Status(5, "duplicate GPU detected: two ranks of a communicator share a device")
-    write(words[0], "Q", network.join(comm, processes))
+    write(words[0], "Q", network.join(comm, processes, devices))
 
 
 @api("ncclCommSplit", "piip")
@@ -60,7 +64,8 @@ def split(comm, color, key, out):
     members = [r for _, r in sorted((k, r) for c, k, r in choices if c == color)]
     prefix = f"{comm.prefix}.{comm.splits}.{color}"
     part = Communicator(prefix, len(members), members.index(comm.rank), comm.device)
-    write(out, "Q", network.join(part, (comm.processes[r] for r in members)) if color >= 0 else 0)
+    places = ([of_ranks[r] for r in members] for of_ranks in (comm.processes, comm.devices))
+    write(out, "Q", network.join(part, *places) if color >= 0 else 0)
 
 
 @api("ncclCommDestroy ncclCommAbort", "p")
@@ -68,7 +73,7 @@ def close(handle):
     if handle:
         comm = machine.find(handle)
         del machine.objects[handle]
-        comm.close(collective=machine.call == "ncclCommDestroy")
+        comm.close("destroyed" if machine.call == "ncclCommDestroy" else "aborted")
 
 
 @api("ncclCommGetAsyncError", "pp")
@@ -76,6 +81,7 @@ def asynchronous_error(comm, out):
     failed = machine.find(comm).has_failed()
     if failed:
         machine.last_error = "the network failed, or a peer has gone"
+        tell_of_failure()
     write(out, "i", REMOTE_ERROR if failed else 0)
 
 
@@ -88,6 +94,13 @@ def end_group():
     if _group:
         _group[-1].extend(calls)
         return
+    for comm in dict.fromkeys(comm for _, comm, _, _ in calls if not comm.closed):
+        if comm.dead:
+            raise Fault("a communicator is used after a fatal error; call ncclCommAbort")
+        if network.is_failing():
+            comm.die(SYSTEM_ERROR, "unhandled system error")
+        pairs = [peer if name in PAIRWISE else None for name, its, peer, _ in calls if its is comm]
+        comm.connect(comm.peers if None in pairs else pairs)
     for name, comm, peer, _ in calls:
         comm.posted[peer] += name == "ncclRecv"
     for *_, call in sorted(calls, key=lambda named: named[0] != "ncclSend"):
@@ -110,6 +123,7 @@ def operation(name, signature):
                 model(comm, *args[:-2])
                 if comm.stuck:
                     machine.stall(comm)
+                proxy.take(machine.operation)
 
             submit = functools.partial(machine.submit, machine.stream(args[-1]), work, name)
             _group.append([(name, comm, args[-3], submit)])
