@@ -1,6 +1,8 @@
 """Solvers in files and in pickles."""
 
+import contextlib
 import copy
+import itertools
 import json
 import pickle
 import zipfile
@@ -13,6 +15,7 @@ from support import LADDER, assert_contract, geometric, host, normal, relative_e
 
 import tcsolve
 
+EXPONENTS = "row_exponents.npy"
 CASES = {
     "lu": lambda: (normal(70, 70), {"precision": "fp16"}),
     "complex, by columns": lambda: (np.asfortranarray(normal(50, 50, dtype=complex)), {"precision": "fp32"}),
@@ -187,6 +190,8 @@ def rewrite(path, change):
         (lambda header, _: header.pop("options"), "options"),
         (lambda _, members: members.pop("factors.npy"), "factors.npy"),
         (lambda _, members: members.update({"order.npy": members["row_exponents.npy"]}), "no permutation"),
+        (lambda header, _: header["factors"].update(panel=0), "factors.panel must be an integer from 1"),
+        (lambda _, members: members.update({EXPONENTS: members[EXPONENTS][:-4] + b"~~~~"}), "power of two"),
     ],
 )
 def test_a_file_that_was_tampered_with(saved, change, message):
@@ -195,10 +200,81 @@ def test_a_file_that_was_tampered_with(saved, change, message):
         tcsolve.load(saved)
 
 
-def test_a_file_that_was_packed_again_loads(saved):
+def sections(header):
+    return [header, *(value for value in header.values() if isinstance(value, dict))]
+
+
+def test_keys_and_members_may_be_added(saved):
+    def add(header, members):
+        members["notes.txt"] = b"from a later release"
+        for section in sections(header):
+            section.update(note="from a later release", progress={"device": []})
+
     x = tcsolve.load(saved).solve(normal(6))
-    rewrite(saved, lambda header, members: header.update(note="keys may be added"))
+    rewrite(saved, add)
     assert np.array_equal(tcsolve.load(saved).solve(normal(6)), x)
+
+
+ABSURD = [-1, 2.5e300, 10**400, np.nan, np.inf, "nonsense", [], [0, -1], [[]], {"a": 1}]
+ODD = [
+    None,
+    0,
+    1,
+    1e-300,
+    2**31 - 1,
+    2**62,
+    True,
+    False,
+    "",
+    "lu",
+    "cholesky",
+    "qr",
+    "fp16",
+    "taken",
+    ["qr"],
+    ["fp16"],
+]
+
+
+@pytest.mark.parametrize("case", ["complex, by columns", "cholesky", "wide", "auto"])
+def test_any_value_of_any_field_is_refused_or_harmless(path, case):
+    a, options = CASES[case]()
+    a, b = a[:8, :8] + 3 * np.eye(8) if case != "wide" else a[:5, :8], normal(5 if case == "wide" else 8)
+    solver = tcsolve.factorize(a, **options)
+    x = solver.solve(b)
+    solver.save(path)
+    whole = path.read_bytes()
+    with np.load(path) as file:
+        keys = [
+            (i, key) for i, section in enumerate(sections(json.loads(file["solver.json"]))) for key in section
+        ]
+    for (i, key), value in itertools.product(keys, ABSURD + ODD):
+        if key in ("assume_a", "lower", "tol") and not any(value is each for each in ABSURD):
+            continue  # these would state another problem
+        path.write_bytes(whole)
+        rewrite(path, lambda header, _, i=i, change={key: value}: sections(header)[i].update(change))
+        try:
+            loaded = tcsolve.load(path)
+            assert not any(value is each for each in ABSURD) or key == "inverse_norm", (key, value)
+        except ValueError as error:
+            assert str(path) in str(error), (key, value)
+            continue
+        with contextlib.suppress(tcsolve.ConvergenceError if key == "maxiter" else ()):
+            for _ in range(2):
+                assert relative_error(loaded.solve(b), x) < 1e-12, (key, value)
+                loaded.update(a)
+
+
+@pytest.mark.parametrize("key", ["of_adjoint", "stale"])
+def test_fp64_factors_of_another_matrix_are_not_trusted(path, key, dear_factors, device):
+    a, b = normal(20, 20, dtype=complex), normal(20)
+    solver = tcsolve.factorize(a * 1.001 if key == "stale" else a, precision="fp64", device=device)
+    if key == "stale":
+        solver.update(a)
+    solver.save(path)
+    rewrite(path, lambda header, _: header["factors"].update({key: not header["factors"][key]}))
+    assert tcsolve.load(path).slogdet() == pytest.approx(tuple(np.linalg.slogdet(a)), abs=1e-11)
+    assert relative_error(tcsolve.load(path).solve(b, refine="none"), np.linalg.solve(a, b)) < 1e-11
 
 
 def test_foreign_files(tmp_path, saved):

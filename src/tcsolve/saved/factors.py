@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tcsolve.arrays import Array
 from tcsolve.device.layout import spans
 from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.steps import Factorization
@@ -16,10 +17,13 @@ from tcsolve.factors.rescaled import Anchored
 from tcsolve.factors.scaling import blank_work
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.structure import WHOLE, StoredPart
+from tcsolve.refinement.systems import Seed
 from tcsolve.saved.archive import Reader, Writer
 from tcsolve.saved.header import Header, SavedFactors
 
 _INDEX = np.dtype(np.int32)
+_MOST_EXPONENT = 4096  # twice the range of FP64
+_FITTING = 1e-13  # a normwise backward error
 _LOWER = StoredPart(None, 0)
 
 
@@ -51,10 +55,12 @@ def resume(ladder: KeptLadder, reader: Reader, header: Header) -> None:
     method = replace(planner.placement.choose_method(made_by), was_emulated=saved.emulated)
     a = tall(ladder.matrix)
     with a.device.active():
-        rows = reader.read_array("row_exponents", a.shape[:1], _INDEX)
-        columns = reader.read_array("column_exponents", a.shape[1:], _INDEX)
+        rows = _read_exponents(reader, "row_exponents", a.shape[0])
+        columns = _read_exponents(reader, "column_exponents", a.shape[1])
         factors = _read_factors(reader, a, saved)
     ladder.take(method, Anchored(factors, rows, columns), saved.stale)
+    if ladder.factorization and ladder.factorization.is_fp64 and not _fit_their_matrix(ladder.factorization):
+        ladder.start_from(header.strategy)
     # Another grid may scale A otherwise, and then runs the probe again.
     if ladder.factorization and header.grid == (ladder.matrix.rows.ranks, ladder.matrix.columns.ranks):
         diagnostics = ladder.factorization.diagnostics
@@ -62,6 +68,26 @@ def resume(ladder: KeptLadder, reader: Reader, header: Header) -> None:
             saved.inverse_norm,
             saved.one_solve_suffices,
         )
+
+
+def _read_exponents(reader: Reader, name: str, size: int) -> Array:
+    exponents = reader.read_array(name, (size,), _INDEX)
+    with reader.blaming():
+        if abs(exponents.astype(int)).max() > _MOST_EXPONENT:
+            raise ValueError(f"{name}.npy holds a power of two that no matrix in FP64 needs")
+    return exponents
+
+
+def _fit_their_matrix(factorization: Factorization) -> bool:
+    """Whether one solve has a small backward error. FP64 factors are trusted, and no later step asks."""
+    system = factorization.system
+    with system.device.active():
+        g = system.random(Seed.PROBE)
+        y = system.precondition(g)
+        sizes = system.xp.stack([abs(vector).max() for vector in (g - system.multiply(y), y, g)])
+        residual, *others = system.to_host(sizes)
+        error = residual / (system.size * sum(others))
+        return bool(error <= _FITTING or error <= _FITTING * factorization.factors.measure_growth())
 
 
 def _read_factors(reader: Reader, a: Matrix, saved: SavedFactors) -> Factors:

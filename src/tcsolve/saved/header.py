@@ -1,6 +1,7 @@
 """The header of a saved solver: everything but its arrays."""
 
 import math
+import sys
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from tcsolve.factors.rescaled import Anchored
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
-from tcsolve.precision import PRECISIONS, Precision
+from tcsolve.precision import FP64, PRECISIONS, Precision
+from tcsolve.refinement.probe import PROBE_MIN_COMPONENT
+from tcsolve.saved.fields import Fields
 
 FORMAT, VERSION = "tcsolve-solver", 1
 # Diagonal, triangular and banded matrices are factored again, which takes no longer than reading would.
@@ -32,6 +35,7 @@ _METHODS: dict[str, type[Method]] = {
 }
 _NAMES = {method: name for name, method in _METHODS.items()}
 _DTYPES = {np.dtype(char).name: np.dtype(char) for char in "fdFD"}
+_WIDE = 4096  # columns in a block
 
 
 class SavedFactors(NamedTuple):
@@ -125,29 +129,90 @@ def require_known(data: Any, name: str) -> None:
 
 
 def interpret(data: dict[str, Any]) -> Header:
-    """Undo `describe`."""
-    (m, n), (p, q) = map(int, data["shape"]), map(int, data["grid"])
-    problem = Problem(
-        declared(data["assume_a"], data["lower"]) if m == n else None,
-        parse(data["options"]),
-        _DTYPES[data["dtype"]],
-        data["check_finite"],
-        data["assume_a"],
-        columns=int(data["expected"]["columns"]),
-        is_kept=True,
-        solves=data["solves"],
-        likely_solves=int(data["expected"]["solves"]),
-    )
+    """Undo `describe`. A value that it could not have written is a ValueError."""
+    fields = Fields(data)
+    shape, problem = fields.pair("shape", 0), _interpret_problem(fields)
     strategy = factors = None
-    if ladder := data["ladder"]:
-        precisions = tuple(PRECISIONS[name] for name in ladder["precisions"])
-        strategy = Strategy(
-            precisions, tuple(_METHODS[name] for name in ladder["methods"]), ladder["narrowing"]
-        )
-    if saved := data["factors"]:
-        named = {"method": _METHODS[saved["method"]], "precision": PRECISIONS[saved["precision"]]}
-        factors = SavedFactors(**saved | named)
-    on_gpu = data["device"] == "cuda", data["arrays"] == "cuda"
-    return Header(
-        (m, n), problem, *on_gpu, (p, q), int(data["block"]), strategy, Account(**data["account"]), factors
+    if fields["ladder"] is not None:
+        strategy = _interpret_ladder(fields.section("ladder"), problem)
+    if fields["factors"] is not None:
+        if strategy is None:
+            raise ValueError("it has factors and no ladder")
+        factors = _interpret_factors(fields.section("factors"), problem, strategy, shape)
+    works_on_gpu, answers_on_gpu = (
+        fields.name(key, ("cpu", "cuda")) == "cuda" for key in ("device", "arrays")
+    )
+    layout = fields.pair("grid", 1), _width(fields, "block", shape)
+    spent = fields.section("account")
+    counts = {key: spent.count(key, 0) for key in ("solves", "columns", "earlier_matrices")}
+    seconds: dict[str, Any] = {
+        key: spent.number(key) for key in ("refining", "applying_once", "earlier_seconds")
+    }
+    account = Account(**counts, **seconds)
+    return Header(shape, problem, works_on_gpu, answers_on_gpu, *layout, strategy, account, factors)
+
+
+def _interpret_problem(fields: Fields) -> Problem:
+    m, n = fields.pair("shape", 0)
+    options, expected = fields.section("options"), fields.section("expected")
+    settings = parse(
+        {key: options[key] for key in ("precision", "refine", "residual", "tol")}
+        | {"maxiter": options.count("maxiter"), "leaf": options["leaf"] and _width(options, "leaf", (m, n))}
+        | {"truncate": fields["options"].get("truncate", False)}
+    )
+    structure = declared(fields["assume_a"], fields.flag("lower"))
+    fields.require(
+        "assume_a", m == n or fields["assume_a"] in (None, "general", "gen"), "general for this shape"
+    )
+    return Problem(
+        structure if m == n else None,
+        settings,
+        _DTYPES[fields.name("dtype", _DTYPES)],
+        fields.flag("check_finite"),
+        fields["assume_a"],
+        columns=expected.count("columns"),
+        is_kept=True,
+        solves=None if fields["solves"] is None else fields.count("solves"),
+        likely_solves=expected.count("solves"),
+    )
+
+
+def _width(fields: Fields, key: str, shape: tuple[int, int]) -> int:
+    """All widths beyond the matrix's own do the same, but room would be reserved for them."""
+    return min(fields.count(key), max(*shape, _WIDE))
+
+
+def _methods_for(problem: Problem) -> tuple[list[str], list[str]]:
+    """Return the methods that may be tried, and those of them that rest on no guess."""
+    only = {None: ["least-squares-qr"], "positive": ["cholesky"]}.get(problem.kind)
+    return only or ["cholesky", "unpivoted-lu", "lu", "qr"], only or ["lu", "qr"]
+
+
+def _interpret_ladder(fields: Fields, problem: Problem) -> Strategy:
+    last = (problem.settings.ladder or (FP64,))[-1]
+    precisions = parse({"precision": fields.names("precisions", PRECISIONS, [last.name])}).ladder
+    methods = tuple(_METHODS[name] for name in fields.names("methods", *_methods_for(problem)))
+    narrowing: Any = fields.name("narrowing", ["closed", "open", "taken"] if precisions[1:] else ["closed"])
+    return Strategy(precisions, methods, narrowing)
+
+
+def _interpret_factors(
+    fields: Fields, problem: Problem, strategy: Strategy, shape: tuple[int, int]
+) -> SavedFactors:
+    stale = fields.flag("stale")  # or else they are of the first method and precision of the ladder
+    method = _METHODS[fields.name("method", _methods_for(problem)[0] if stale else [_NAMES[strategy.method]])]
+    precision = PRECISIONS[fields.name("precision", PRECISIONS if stale else [strategy.precision.name])]
+    inverse_norm = None
+    if fields["inverse_norm"] is not None:  # no entry of the scaled matrix is much above 1
+        least = PROBE_MIN_COMPONENT / (2 * sum(shape) + 1)
+        inverse_norm = fields.number("inverse_norm", least, sys.float_info.max)
+    return SavedFactors(
+        method,
+        precision,
+        fields.flag("emulated"),
+        stale,
+        _width(fields, "panel", shape),
+        fields.flag("of_adjoint"),
+        inverse_norm,
+        fields.flag("one_solve_suffices"),
     )
