@@ -1,6 +1,8 @@
 """What ranks run to disagree with each other, and to look for leaks."""
 
+import contextlib
 import gc
+import itertools
 import sys
 import tempfile
 import weakref
@@ -82,12 +84,18 @@ def different_files(comm, device):
     almost[30, 100] += 1  # outside the sample
     with tempfile.TemporaryDirectory() as own:
         path = Path(own) / "a.npy"
-        for other in (2 * a, almost):
+        as_on_other_nodes = mock.patch.object(Path, "resolve", lambda _: Path("/scratch/a.npy"))
+        for other, naming in itertools.product(
+            (2 * a, almost), (contextlib.nullcontext(), as_on_other_nodes)
+        ):
             np.save(path, other if comm.rank == 1 else a)
-            with pytest.raises(ValueError, match=r"disagree on the file.*a\.npy on rank 1"):
+            with naming, pytest.raises(ValueError, match=r"disagree on the file.*a\.npy on rank 1"):
                 mpi.load(path, comm)
         np.save(path, np.asfortranarray(a) if comm.rank == 1 else a)
         assert np.array_equal(mpi.load(path, comm).local, mpi.distribute(a, comm).local)
+        with mock.patch("tcsolve.io.matrix_file.MatrixFile.checksum") as reads_all:
+            mpi.load(comm.bcast(path), comm)
+        reads_all.assert_not_called()
 
 
 def spare_communicators(comm):

@@ -184,23 +184,25 @@ def load(
     with collective(comm) as comms, open_matrix(Path(path), dataset) as file:
         dtype = result_dtype(file.dtype)
         geometry = agree_on_geometry(comms, "load", file.shape, dtype, grid, block, transport)
-        _require_one_matrix(comms, file, dtype)
+        _require_one_matrix(comms, file, Path(path).stat(), dtype)
         local = file.read(geometry.rows, geometry.columns, dtype, geometry.comm.sharers, comms.look_up)
         comms.rejoin()
         return geometry.matrix(local)
 
 
-def _require_one_matrix(comms: Communicators, file: MatrixFile, dtype: DType) -> None:
-    """Compare a sample, since one path may lead to a copy on each node; and all, if the paths differ."""
+def _require_one_matrix(comms: Communicators, file: MatrixFile, status: os.stat_result, dtype: DType) -> None:
+    """One path may lead to a copy on each node. If the files are several, one rank reads all of each."""
     line = line_of(comms)
-    names, checksums = zip(*line.allgather((file.name, file.sample_checksum(dtype))), strict=True)
-    if len(set(checksums)) == 1 and len(set(names)) > 1:
-        checksum = file.checksum(dtype, comms.look_up)
+    mine = file.name, status.st_ino, status.st_size, status.st_ctime_ns  # no copy keeps that time
+    files, checksums = zip(*line.allgather((mine, file.sample_checksum(dtype))), strict=True)
+    if len(set(checksums)) == 1 and len(set(files)) > 1:
+        checksum = file.checksum(dtype, comms.look_up) if files.index(mine) == line.rank else None
         comms.rejoin()
-        checksums = tuple(line.allgather(checksum))
+        read = line.allgather(checksum)
+        checksums = tuple(read[files.index(each)] for each in files)
     for rank, theirs in enumerate(checksums):
         if theirs != checksums[0]:
             raise ValueError(
-                f"the ranks disagree on the file: {names[0]} on rank 0 and {names[rank]} on rank {rank} "
-                "hold different matrices; from_local takes a share from each rank"
+                f"the ranks disagree on the file: {files[0][0]} on rank 0 and {files[rank][0]} on rank "
+                f"{rank} hold different matrices; from_local takes a share from each rank"
             )
