@@ -185,6 +185,14 @@ def files(comm, device):
             mpi.save(folder / "a.npy", spread)
         assert np.load(folder / "a.npy").shape == (3, 0)
         assert sorted(path.name for path in folder.iterdir()) == sorted(names)
+        if "a.h5" in names:
+            comm.barrier()
+            if comm.rank == 0:
+                with pytest.importorskip("h5py").File(folder / "a.h5", "a") as file:
+                    file["run/K"] = cases[0]
+            with pytest.raises(OSError, match=r"a\.h5 holds 'run', which would be lost"):
+                mpi.save(folder / "a.h5", spread)
+            assert np.array_equal(whole(comm, mpi.load(folder / "a.h5", comm, dataset="run/K")), cases[0])
 
 
 def memory(comm, device):
