@@ -11,7 +11,7 @@ import pytest
 
 from tcsolve.device import gpu_count
 
-_SEARCH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+_SEARCH = Path(sys.executable).parent, None  # this environment's own MPI comes before that of the PATH
 
 
 @functools.cache
@@ -38,8 +38,8 @@ def first_gpus(count):
 
 def launcher():
     require_mpi()
-    found = shutil.which("mpiexec.gforker", path=_SEARCH) or shutil.which("mpiexec", path=_SEARCH)
-    return found or pytest.skip("needs mpiexec")
+    found = (shutil.which(name, path=path) for path in _SEARCH for name in ("mpiexec.gforker", "mpiexec"))
+    return next(filter(None, found), None) or pytest.skip("needs mpiexec")
 
 
 def mpiexec(ranks, seconds=900):
