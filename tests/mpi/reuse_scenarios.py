@@ -7,6 +7,7 @@ import tempfile
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -142,6 +143,32 @@ def no_rank_holds_more_than_its_share(comm, device):
         assert tracemalloc.get_traced_memory()[1] < loaded.nbytes + 0.6 * a.local.nbytes
         tracemalloc.stop()
     assert loaded.nbytes == solver.nbytes < 1.6 * a.local.nbytes
+
+
+def no_pickle_grows_with_the_matrix(comm, device):
+    """Open MPI refuses a pickle of 2 GiB, and this communicator one of 2 KiB."""
+
+    def small(value):
+        assert len(pickle.dumps(value)) < 2048
+        return value
+
+    class Strict(type(comm)):
+        def bcast(self, value, root=0):
+            return super().bcast(small(value), root)
+
+        def allgather(self, value):
+            return super().allgather(small(value))
+
+    strict, b = Strict(comm).Dup(), normal(300)
+    cases = [(normal(300, 30), {}), (geometric(300, 10, hermitian=True), {"assume_a": "pos"})]
+    with mock.patch("tcsolve.mpi.grid._SMALL_BYTES", 500, create=True), shared_path(comm) as path:
+        for a, options in cases:
+            spread = mpi.distribute(a, strict, block=30)
+            tcsolve.factorize(spread, precision="fp32", device=device, **options).save(path)
+            x, report = tcsolve.load(path, strict).solve_with_report(b)
+            assert relative_error(same_everywhere(comm, x), scipy.linalg.lstsq(a, b)[0]) < 1e-12
+            assert not has_factored(report)
+    strict.Free()
 
 
 if __name__ == "__main__":

@@ -298,31 +298,13 @@ def gpu_arrays(comm, device):
         assert_contract(a, same_everywhere(comm, x), b)
     with cupy.cuda.Device(0):
         assert_contract(np.triu(a) + np.triu(a, 1).T, tcsolve.solve(matrix, b, assume_a="sym"), b)
-    if os.environ["EXPECTED_TRANSPORT"] == "nccl":
-        fresh = comm.Dup()
-        with (
-            mock.patch("cupy_backends.cuda.libs.nccl.get_unique_id", side_effect=OSError("no network")),
-            pytest.raises(OSError, match="rank 0: no network"),
-        ):
-            tcsolve.solve(mpi.distribute(a, fresh), b, device=device)
 
 
 def through_cuda_aware_mpi(comm, device):
-    """The simulator has no CUDA-aware MPI, so a plain one is handed the memory behind each device array."""
-    import cupy
-    from gpusim.machine import machine
+    import gpusim
 
-    from tcsolve.mpi import transports
-
-    def behind(self, flat):
-        assert cupy.cuda.get_current_stream().done
-        return [machine.memory.span(flat.data.ptr, flat.nbytes).view(flat.dtype)]
-
-    with (
-        mock.patch.object(transports.CudaMpi, "_messages", behind),
-        mock.patch.object(transports, "is_cuda_aware", lambda: True),
-    ):
-        factorizations(comm, device)
+    with mock.patch("tcsolve.mpi.transports.is_cuda_aware", lambda: True):
+        factorizations(gpusim.cuda_aware(comm), device)
 
 
 def main(scenarios, device, *names):

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from jobs import launch
+from jobs import launch, run
 from processes import first_gpus, require_mpi
 from support import needs_shared
 
@@ -44,11 +44,32 @@ def test_gpu_ranks(ranks, gpus, transport):
     launch(ranks, "cuda", "factorizations", "narrowing", "gpu_arrays", "failures", **visible)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("scenario", ["a_broken_network", "freed_and_forgotten_communicators"])
-def test_nccl_never_hangs(scenario):
+@pytest.fixture
+def simulator():
+    """Return the environment of a job on so many simulated GPUs."""
     pytest.importorskip("gpusim")
-    launch(2, "cuda", scenario, script="nccl_scenarios.py", GPUSIM_NCCL_TIMEOUT="60", **first_gpus(2))
+    return lambda gpus: {"GPUSIM_NCCL_TIMEOUT": "60", **first_gpus(gpus)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "scenarios"),
+    [
+        (2, "a_broken_network a_failed_card freed_and_forgotten_communicators one_core_for_each_rank"),
+        (2, "one_gpu_for_each_task"),
+        (2, "shares_on_one_card one_rank_cannot_connect"),
+        (4, "fatal_errors"),
+    ],
+)
+def test_nccl_never_hangs(simulator, ranks, scenarios):
+    launch(ranks, "cuda", *scenarios.split(), script="nccl_scenarios.py", **simulator(ranks))
+
+
+@pytest.mark.gpu
+def test_an_exception_on_one_rank_ends_a_job_that_has_used_nccl(simulator):
+    result = run(2, "nccl_scenarios.py", "cuda", "one_rank_raises", **simulator(2))
+    assert result.returncode and "the program's own" in result.stderr
+    assert "gpusim" not in result.stderr
 
 
 def test_a_launcher_that_mpi_does_not_recognise_stops_every_constructor():

@@ -9,9 +9,8 @@ SCRIPT = "reuse_scenarios.py"
 
 
 def test_two_ranks():
-    launch(
-        2, "cpu", "reuse", "updates", "determinants", "saving", "saving_fails_on_every_rank", script=SCRIPT
-    )
+    saving = "saving", "saving_fails_on_every_rank", "no_pickle_grows_with_the_matrix"
+    launch(2, "cpu", "reuse", "updates", "determinants", *saving, script=SCRIPT)
 
 
 def test_four_ranks():

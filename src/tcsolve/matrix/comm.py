@@ -98,7 +98,7 @@ class Comm:
         return [value]
 
     def bcast(self, value: T) -> T:
-        """Return rank 0's `value`. Whatever steers a loop goes through here, or ranks could part ways."""
+        """Return rank 0's `value`, of any size. What steers a loop goes through here, or ranks could part."""
         return value
 
     def guard(self) -> AbstractContextManager[Any]:

@@ -117,7 +117,9 @@ class Communicators:
             self.vote()
 
     def fail(self, error: BaseException) -> None:
-        """Bring every other rank to its guard."""
+        """Bring every other rank to its guard, unless a vote has done so."""
+        if isinstance(error, PeerFailed) and self._ballot[0] == _FAILED:
+            return
         with suppress(PeerFailed):
             self._finish_after(error)
             self.start(iter(()), _FAILED)
@@ -127,7 +129,7 @@ class Communicators:
         """Finish what was started. If MPI, NCCL or the GPU itself has failed, the other ranks may be stuck
         in an exchange with this one, and then ending the job is all that is left."""
         deadline = time.monotonic() + _PATIENCE
-        broken = type(error).__module__.startswith(("cupy_backends", "mpi4py"))
+        broken = type(error.__cause__ or error).__module__.startswith(("cupy_backends", "mpi4py"))
         while self._requests:
             self.advance(wait=not broken)
             if self._requests and time.monotonic() > deadline:

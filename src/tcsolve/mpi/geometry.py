@@ -64,9 +64,10 @@ class Geometry:
         device: Device = device_of(local)
         if any(self.comm.allgather(on_gpu or device.is_gpu)) and device is CPU:
             device = gpu(self.comm.choose_gpu())
-        return DistributedMatrix(
-            Matrix(device.to_device(local), self.rows, self.columns, device, self.comm.on(device))
-        )
+        comm = self.comm.on(device)
+        if device.is_gpu:
+            comm.warn_of_idle_gpus(device)
+        return DistributedMatrix(Matrix(device.to_device(local), self.rows, self.columns, device, comm))
 
 
 def agree_on_geometry(

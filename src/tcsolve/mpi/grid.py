@@ -1,17 +1,25 @@
 """A P × Q grid of MPI ranks, as the algorithms see it."""
 
+import logging
+import math
+import pickle
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tcsolve.arrays import Array, T
-from tcsolve.device import CPU, Device, load_cupy
+from tcsolve.device import CPU, Device, gpu, gpu_count, load_cupy
+from tcsolve.errors import DeviceUnavailableError, warn_caller
 from tcsolve.matrix.comm import Comm, Exchange, Hop, Leg, Message, Scope
 from tcsolve.mpi import lifetime, signals, transports, waiting
 from tcsolve.mpi.communicators import OBJECTS, WELL, Communicators, Stages
 from tcsolve.mpi.guard import Guard
 from tcsolve.mpi.runtime import gpu_for
 from tcsolve.mpi.transports import Transport
+
+log = logging.getLogger("tcsolve")
+_SMALL_BYTES = 2**20
 
 
 class Grid(Comm):
@@ -38,16 +46,29 @@ class Grid(Comm):
         every = self.allgather(transports.abilities(device))
         cards = [card for card, _, _ in every]
         self.sharers = cards.count(cards[self.rank])
-        kind = transports.choose(every, self._wanted)
-        key = kind, self._shape, *every
+        transport = self._connect(transports.choose(every, self._wanted), device, cards)
+        if transport.obstacle is None:
+            return transport
+        if self._wanted:
+            raise DeviceUnavailableError(
+                f"NCCL cannot connect ({transport.obstacle}): pass transport='staged'"
+            )
+        # What keeps NCCL from a peer's card would keep a CUDA-aware MPI from it too.
+        return self._connect(transports.Staged, device, cards)
+
+    def _connect(self, kind: type[Transport], device: Device, cards: list[str]) -> Transport:
+        key = kind, self._shape, *cards
         if key not in self._comms.transports:  # NCCL takes seconds to start
             fresh = kind(device, self._scopes)
-            self._comms.vote()
-            fresh.connect()
             self._comms.vote()
             self._comms.transports[key] = fresh
             if kind is transports.Nccl:
                 lifetime.close_with_communicator(self._comms)
+            fresh.connect()
+            self._comms.vote()
+            fresh.settle()
+            if fresh.obstacle and not (self._wanted or self.rank):
+                log.warning("staging through the host, since NCCL cannot connect (%s)", fresh.obstacle)
         transport: Transport = self._comms.transports[key]
         return transport
 
@@ -70,6 +91,18 @@ class Grid(Comm):
             load_cupy().cuda.Device(index).use()
         return index
 
+    def warn_of_idle_gpus(self, device: Device) -> None:
+        """A share on a GPU stays there, and a program that chooses none makes them all on the first."""
+        own = gpu_for(self._comms.local_rank)
+        is_crowded = self.sharers > math.ceil(self._comms.neighbours / gpu_count())
+        message = (
+            f"rank {self.rank} shares {device.name} with other ranks while other GPUs are idle: "
+            f"make its share under cupy.cuda.Device({own}), or pass a NumPy array"
+        )
+        strays = self.allgather(message if is_crowded and device is not gpu(own) else None)
+        if first := next(filter(None, strays), None):
+            warn_caller(RuntimeWarning(first))
+
     def allreduce_max(self, sizes: Array) -> Array:
         # MPI's maximum is undefined for NaN, but the bits of sizes are ordered as integers, NaN last.
         bits = abs(sizes).view(np.int64)
@@ -82,8 +115,23 @@ class Grid(Comm):
         return list(self._comms.world.allgather(value))
 
     def bcast(self, value: T) -> T:
+        """MPI counts a pickle's bytes in 32 bits. So its large parts follow by themselves, as arrays."""
+        parts: list[Any] = []
+        if self.rank == 0:
+            buffers = list[pickle.PickleBuffer]()
+            parts = [pickle.dumps(value, 5, buffer_callback=buffers.append)]
+            parts += [buffer.raw() for buffer in buffers]
         self._comms.vote()
-        agreed: T = self._comms.world.bcast(value)
+        heads = self._comms.world.bcast([bytearray(p) if len(p) <= _SMALL_BYTES else len(p) for p in parts])
+        large: dict[int, Any] = {
+            i: np.empty(head, np.uint8) if self.rank else np.frombuffer(parts[i], np.uint8)
+            for i, head in enumerate(heads)
+            if isinstance(head, int)
+        }
+        if large:
+            self.on(CPU).bcast_arrays(list(large.values()), 0, "all")
+        data, *arrays = (large.get(i, head) for i, head in enumerate(heads))
+        agreed: T = pickle.loads(data, buffers=arrays)
         return agreed
 
     @property

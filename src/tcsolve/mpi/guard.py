@@ -63,14 +63,15 @@ class Guard:
             if error is None:
                 comms.vote()
                 return None
-            if not isinstance(error, PeerFailed):
-                comms.fail(error)
+            comms.fail(error)
         except PeerFailed:
             pass
         except signals.Interrupted as interrupted:
             comms.fail(interrupted)
         except Exception as second:
             abort(f"failed in an exchange: {second!r}")
+        for transport in comms.transports.values():
+            transport.settle()
         own = None if isinstance(error, PeerFailed | signals.Interrupted) else error
         return mark_as_shared(self._share(comms, own))
 

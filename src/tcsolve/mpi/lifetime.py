@@ -6,9 +6,11 @@ when the next copies are made: a finalizer would swallow an interrupt, and could
 """
 
 import functools
+import itertools
 import threading
 import uuid
 import weakref
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +37,7 @@ class _Entry:
 
 _entries: dict[RollCall, _Entry] = {}
 _twins: dict[frozenset[int], dict[str, RollCall]] = {}
+_connected: dict[str, tuple[weakref.ref[Communicators], int, dict[Any, Any]]] = {}  # size and transports
 _sweeping = threading.Lock()
 
 
@@ -59,6 +62,7 @@ def _open(comm: Any) -> _Lease:
         abort("was interrupted, and some rank has not come to the first call on a communicator")
     _sweep()
     world = comm.Dup()
+    _close_forgotten(world)
     twins = _twins.setdefault(_members(world), {})
     roll = RollCall(world, world.bcast(uuid.uuid4().hex), twins)
     comms = Communicators(world, roll)
@@ -90,29 +94,39 @@ def _sweep() -> None:
 
 
 def close_with_communicator(comms: Communicators) -> None:
-    """Have the transports closed when the communicator is freed, unless some rank still uses them."""
+    """Have the transports closed when the communicator is freed, or else once no rank uses them."""
+    _connected[comms.roll.name] = weakref.ref(comms), comms.world.size, comms.transports
     lease = _entries[comms.roll].lease()
     if lease is not None and lease.comm.Get_attr(_closing_key()) is None:
         lease.comm.Set_attr(_closing_key(), lease)
 
 
 def _close(comm: Any, key: int, lease: _Lease) -> None:
-    """The user's communicator is being freed, which is the last moment that is surely collective.
-
-    A transport that is not closed here aborts its own end when it is dropped.
-    """
+    """The user's communicator is being freed, which is the last moment that is surely collective."""
     outer = signals.hold()
     comms = lease.comms
     try:
-        if not comms.mpi.Is_finalized() and comms.roll.call(waiting.PATIENCE) is None:
-            transports = comms.transports
-            in_doubt = comms.in_use or any(transport.broken for transport in transports.values())
-            if not any(comms.world.allgather(in_doubt)):
-                while transports:
-                    transports.popitem()[1].close()
+        have_met = not comms.mpi.Is_finalized() and comms.roll.call(waiting.PATIENCE) is None
+        if have_met and not any(comms.world.allgather(comms.in_use)):
+            _disconnect(comms.roll.name)
     finally:
         if signals.release(outer) is not None:  # MPI would swallow the exception
             abort("was interrupted while a communicator was freed")
+
+
+def _close_forgotten(world: Any) -> None:
+    """Close the transports whose ranks are all in `world`, and have all dropped them. This is collective."""
+    dropped = {name: size for name, (comms, size, _) in list(_connected.items()) if comms() is None}
+    counts = Counter(itertools.chain(*world.allgather(list(dropped))))
+    for name in sorted(dropped):
+        if counts[name] == dropped[name]:
+            _disconnect(name)
+
+
+def _disconnect(name: str) -> None:
+    transports = _connected.pop(name)[2] if name in _connected else {}
+    while transports:
+        transports.popitem()[1].close()
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import weakref
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -16,7 +15,7 @@ from tcsolve.device.cuda.upload import pinned
 from tcsolve.device.layout import spans
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.matrix.comm import Message, Scope
-from tcsolve.mpi import signals
+from tcsolve.mpi.rings import ADVICE, Rings
 from tcsolve.mpi.runtime import load_mpi
 
 _MESSAGE_BYTES = 2**30  # Open MPI refuses counts above 2³¹
@@ -40,12 +39,15 @@ class Transport:
         self.device, self._scopes = device, scopes
 
     def connect(self) -> None:
-        """Do the part of the set-up that needs the other ranks."""
+        """Do the part of the set-up that needs the other ranks. `settle` has to follow."""
 
     @property
-    def broken(self) -> bool:
-        """Whether this rank's end has failed for good."""
-        return False
+    def obstacle(self) -> str | None:
+        """Why it could not connect."""
+        return None
+
+    def settle(self) -> None:
+        """Agree with all ranks on whether it has failed, and if so give it up."""
 
     def close(self) -> None:
         """Undo `connect`. This is collective."""
@@ -68,7 +70,9 @@ class Transport:
             array[...] = buffer
 
     def flush(self) -> None:
-        """Get ready for an exchange, while a failure can still be shared: the host may touch the buffers."""
+        """Get ready for an exchange, while a failure can still be shared. MPI knows nothing of streams."""
+        if self.device.is_gpu:
+            load_cupy().cuda.get_current_stream().synchronize()
 
     def _messages(self, flat: Array) -> list[Any]:
         return [flat[span] for span in spans(0, len(flat), _MESSAGE_BYTES // flat.itemsize)]
@@ -99,15 +103,18 @@ class Transport:
 
 
 class CudaMpi(Transport):
-    """MPI that reads device memory itself. It knows nothing of streams."""
+    """MPI that reads device memory itself."""
 
     name = "cuda-mpi"
 
-    def flush(self) -> None:
-        load_cupy().cuda.get_current_stream().synchronize()
+    def broadcast(self, shared: Sequence[Message], scope: Scope) -> list[Any]:
+        for root, buffer in shared:
+            for part in self._bytes(buffer):  # without UCX, Open MPI's Ibcast takes no device memory
+                self._scopes[scope].Bcast(part, root)
+        return []
 
 
-class Staged(CudaMpi):
+class Staged(Transport):
     """Any MPI, through pinned host memory."""
 
     name = "staged"
@@ -131,93 +138,71 @@ class Staged(CudaMpi):
 class Nccl(Transport):
     """NCCL on the current stream.
 
-    After a failure of the network, NCCL's work never ends, and only polling tells why. So the host
-    polls until each exchange has ended, and no other wait for the device can be stuck behind one. Nor can
-    two communicators be at work at once, which could deadlock. Under look-ahead the update is queued
+    The host waits until each exchange has ended, so no other wait for the device can be stuck behind one.
+    Nor can two communicators be at work at once, which could deadlock. Under look-ahead the update is queued
     before, on the other stream, and goes on meanwhile.
     """
 
     name = "nccl"
+    _has_served = False
 
     def __init__(self, device: Device, scopes: dict[Scope, Any]) -> None:
         super().__init__(device, scopes)
-        self._nccl = toolkit.binding("NCCL")
-        self._rings: dict[Scope, Any] = {}
-        # CuPy's destructor would destroy a communicator, which is collective, whenever this rank happened
-        # to drop it or to exit. Aborting is local, and loses nothing between exchanges.
-        self._abort = weakref.finalize(self, _abort_all, self._rings)
-        used = {scope: comm for scope, comm in scopes.items() if comm.size > 1 or scope == "all"}
-        self._identities = {
-            scope: self._nccl.get_unique_id() if comm.rank == 0 else None for scope, comm in used.items()
-        }
+        self._nccl, self._rings = toolkit.binding("NCCL"), Rings(device, scopes)
 
     def connect(self) -> None:
-        with self.device.active():
-            for scope, identity in self._identities.items():
-                comm = self._scopes[scope]
-                self._rings[scope] = self._nccl.NcclCommunicator(comm.size, comm.bcast(identity), comm.rank)
+        self._rings.connect()
 
     @property
-    def broken(self) -> bool:
-        return not self._abort.alive
+    def obstacle(self) -> str | None:
+        return None if self._has_served else self._rings.failure
+
+    def settle(self) -> None:
+        self._rings.settle()
 
     def close(self) -> None:
-        for ring in self._rings.values():
-            ring.destroy()
-        self._abort.detach()
+        self._rings.close()
 
     def flush(self) -> None:
-        if self.broken:
-            raise DeviceUnavailableError(
-                "NCCL has failed on this communicator before: distribute the matrix over a fresh one "
-                "(comm.Dup()), or pass transport='staged'"
-            )
+        if failure := self._rings.failure:
+            raise DeviceUnavailableError(f"NCCL has failed on this communicator before ({failure}): {ADVICE}")
+        self._has_served = True
         # A receiver's kernel holds multiprocessors while it waits, so no rank votes before its data is ready.
-        load_cupy().cuda.get_current_stream().synchronize()
+        super().flush()
 
-    def _finish(self, stream: Any) -> None:
-        finished = stream.record()
-        try:
-            while not finished.done:
-                signals.abort_if_urged()
-                for ring in self._rings.values():
-                    ring.check_async_error()
-        except self._nccl.NcclError:
-            self._abort()  # this releases the stream
-            raise
-
-    def _grouped(self, calls: list[tuple[Any, Array, int]]) -> list[Any]:
+    def _grouped(self, calls: list[tuple[Any, ...]]) -> list[Any]:
+        """Make these calls, each given with its arguments but for the stream, and wait for them."""
         if calls:
-            stream = load_cupy().cuda.get_current_stream()
-            self._nccl.groupStart()
-            try:
-                for call, buffer, peer in calls:
-                    call(_address(buffer), buffer.nbytes, self._nccl.NCCL_UINT8, peer, stream.ptr)
-            finally:
-                self._nccl.groupEnd()
-            self._finish(stream)
+            with self._rings.sounding_alarm():
+                stream = load_cupy().cuda.get_current_stream()
+                self._nccl.groupStart()
+                try:
+                    for call, *arguments in calls:
+                        call(*arguments, stream.ptr)
+                finally:
+                    self._nccl.groupEnd()
+                self._rings.finish(stream)
         return []
+
+    def _calls(self, call: Any, messages: Sequence[Message]) -> list[tuple[Any, ...]]:
+        return [
+            (call, _address(array), array.nbytes, self._nccl.NCCL_UINT8, peer) for peer, array in messages
+        ]
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
         ring = self._rings["all"]
-        leaving = [(ring.send, buffer, peer) for peer, buffer in sends]
-        return self._grouped(leaving + [(ring.recv, buffer, peer) for peer, buffer in receives])
+        return self._grouped(self._calls(ring.send, sends) + self._calls(ring.recv, receives))
 
     def broadcast(self, shared: Sequence[Message], scope: Scope) -> list[Any]:
-        return self._grouped([(self._rings[scope].bcast, buffer, root) for root, buffer in shared])
+        return self._grouped(self._calls(self._rings[scope].bcast, shared)) if shared else []
 
     def allreduce_sum(self, buffer: Array, scope: Scope) -> None:
         flat = _reals(buffer)
         kind = self._nccl.NCCL_FLOAT64 if flat.dtype == np.float64 else self._nccl.NCCL_FLOAT32
-        stream = load_cupy().cuda.get_current_stream()
         address = _address(flat)
-        self._rings[scope].allReduce(address, address, flat.size, kind, self._nccl.NCCL_SUM, stream.ptr)
-        self._finish(stream)
-
-
-def _abort_all(rings: dict[Scope, Any]) -> None:
-    for ring in rings.values():
-        ring.abort()
+        self._grouped(
+            [(self._rings[scope].allReduce, address, address, flat.size, kind, self._nccl.NCCL_SUM)]
+        )
 
 
 BETWEEN_GPUS: dict[str, type[Transport]] = {kind.name: kind for kind in (Nccl, CudaMpi, Staged)}

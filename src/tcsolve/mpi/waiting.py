@@ -9,7 +9,12 @@ from tcsolve.mpi import signals
 
 PATIENCE = 20.0  # seconds until a job ends in which some ranks may be waiting for one that has left
 NAP = 0.002  # seconds between the looks of a rank that waits asleep
-_give_way = getattr(os, "sched_yield", lambda: None)  # to ranks that share this core
+
+
+def give_way() -> None:
+    """Offer this core to the ranks and the threads that share it."""
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
 
 
 def wait(requests: list[Any], give_up: Callable[[], bool] | None = None, asleep: bool = False) -> bool:
@@ -24,5 +29,5 @@ def wait(requests: list[Any], give_up: Callable[[], bool] | None = None, asleep:
         if asleep:
             time.sleep(NAP)
         else:
-            _give_way()
+            give_way()
     return True
