@@ -9,7 +9,6 @@ import sys
 import warnings
 from unittest import mock
 
-import gpusim
 import pytest
 from scenarios import main
 from support import assert_contract, normal
@@ -42,6 +41,8 @@ def is_refused(comm, cause, transport=None, grid=None):
 
 
 def a_broken_network(world, device):
+    import gpusim
+
     comm = world.Dup()
     solves(comm)
     if comm.rank == 1:
@@ -56,6 +57,7 @@ def a_broken_network(world, device):
 
 def fatal_errors(world, device):
     """One rank's call fails, early or late in a solve. NCCL tells the others nothing."""
+    import gpusim
     from gpusim.communicator import network
 
     grid, victims = (2, world.size // 2), itertools.cycle(range(world.size))
@@ -103,6 +105,7 @@ def one_gpu_for_each_task(world, device):
 
 def one_rank_cannot_connect(world, device):
     """The others are then held inside NCCL for good."""
+    import gpusim
     from cupy_backends.cuda.libs import nccl
 
     with mock.patch.object(signals, "GRACE", 0.2):
@@ -114,6 +117,8 @@ def one_rank_cannot_connect(world, device):
 
 
 def one_core_for_each_rank(world, device):
+    import gpusim
+
     with gpusim.share_core():
         solves(world)
 

@@ -146,29 +146,31 @@ def no_rank_holds_more_than_its_share(comm, device):
 
 
 def no_pickle_grows_with_the_matrix(comm, device):
-    """Open MPI refuses a pickle of 2 GiB, and this communicator one of 2 KiB."""
+    """Open MPI refuses a pickle of 2 GiB."""
+    sizes = []
 
-    def small(value):
-        assert len(pickle.dumps(value)) < 2048
+    def measured(value):
+        sizes.append(len(pickle.dumps(value)))
         return value
 
-    class Strict(type(comm)):
+    class Watched(type(comm)):
         def bcast(self, value, root=0):
-            return super().bcast(small(value), root)
+            return super().bcast(measured(value), root)
 
         def allgather(self, value):
-            return super().allgather(small(value))
+            return super().allgather(measured(value))
 
-    strict, b = Strict(comm).Dup(), normal(300)
+    watched, b = Watched(comm).Dup(), normal(300)
     cases = [(normal(300, 30), {}), (geometric(300, 10, hermitian=True), {"assume_a": "pos"})]
-    with mock.patch("tcsolve.mpi.grid._SMALL_BYTES", 500, create=True), shared_path(comm) as path:
+    with mock.patch("tcsolve.mpi.grid._SMALL_BYTES", 500), shared_path(comm) as path:
         for a, options in cases:
-            spread = mpi.distribute(a, strict, block=30)
+            spread = mpi.distribute(a, watched, block=30)
             tcsolve.factorize(spread, precision="fp32", device=device, **options).save(path)
-            x, report = tcsolve.load(path, strict).solve_with_report(b)
+            x, report = tcsolve.load(path, watched).solve_with_report(b)
             assert relative_error(same_everywhere(comm, x), scipy.linalg.lstsq(a, b)[0]) < 1e-12
             assert not has_factored(report)
-    strict.Free()
+    watched.Free()
+    assert max(sizes) < 2048
 
 
 if __name__ == "__main__":
