@@ -8,6 +8,7 @@ from pathlib import Path
 import tcsolve
 
 _LIBRARY = str(Path(tcsolve.__file__).parent) + os.sep
+_WAITING = "give_up", "give_way", "abort_if_urged", "waited"  # how often depends on the other ranks' speed
 
 
 class Moments:
@@ -25,8 +26,7 @@ class Moments:
 
     def _trace(self, frame, event, argument):
         name = frame.f_code.co_filename
-        # Waiting would make the count depend on the other ranks' speed.
-        if not name.startswith(_LIBRARY) or frame.f_code.co_name in ("give_up", "abort_if_urged", "waited"):
+        if not name.startswith(_LIBRARY) or frame.f_code.co_name in _WAITING:
             return None
         if name.endswith("graph_breaks.py"):  # it runs before a call begins, and after it has ended
             return None
