@@ -196,3 +196,9 @@ def test_bad_arrays_say_what_is_wrong(a, b, words):
 def test_a_missing_device_is_noticed_with_nothing_to_solve():
     with pytest.raises(tcsolve.DeviceUnavailableError):
         tcsolve.solve(np.eye(3), np.ones((3, 0)), device="cuda:99")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp64"])
+def test_a_leaf_wider_than_the_matrix_reserves_no_more_room(precision):
+    a, b = tcsolve.gallery.gaussian(8), np.ones(8)
+    assert_contract(a, tcsolve.solve(a, b, precision=precision, leaf=2**31 - 1), b)

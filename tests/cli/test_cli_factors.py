@@ -32,7 +32,7 @@ def test_what_goes_wrong_with_saved_factors(shell):
         "damaged.tcs is damaged": {"a": "damaged.tcs"},
         "cut.tcs: it is a damaged or truncated": {"a": "cut.tcs"},
         "it is the input b": {"save_factors": "b.npy"},
-        "the folder absent does not exist": {"save_factors": "absent/a.tcs"},
+        "the folder a.npy does not exist": {"save_factors": "a.npy/a.tcs"},
         "cannot be saved with cond": {"save_factors": "other.tcs", "cond": 1e-9},
         "save_factors must be a path": {"save_factors": True},
     }

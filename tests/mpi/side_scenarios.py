@@ -190,7 +190,7 @@ def files(comm, device):
             if comm.rank == 0:
                 with pytest.importorskip("h5py").File(folder / "a.h5", "a") as file:
                     file["run/K"] = cases[0]
-            with pytest.raises(OSError, match=r"a\.h5 holds 'run', which would be lost"):
+            with pytest.raises(OSError, match=r"will not overwrite .*a\.h5"):
                 mpi.save(folder / "a.h5", spread)
             assert np.array_equal(whole(comm, mpi.load(folder / "a.h5", comm, dataset="run/K")), cases[0])
 

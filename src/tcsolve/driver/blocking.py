@@ -49,7 +49,7 @@ def choose_blocking(
     if kind.has_one_call and is_small and is_plain and _has_ample_room(whole, a, held):
         return whole
 
-    leaf = settings.leaf or profile.leaf
+    leaf = min(settings.leaf, round_up(n, NARROWEST_LEAF)) if settings.leaf else profile.leaf
     if precision.tensor_core and settings.ladder and not settings.leaf:
         # A format that was asked for should do most of the flops even in a small matrix: 16 leaves or more.
         leaf = min(leaf, max(NARROWEST_LEAF, 2 ** (n.bit_length() - 5)))

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from tcsolve.io.errors import OutputError
-from tcsolve.io.hdf5 import load_h5py
 from tcsolve.io.writing import is_written_in_strips, write_strips
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
@@ -43,14 +41,6 @@ def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:
         strips = gather_strips(matrix)
         with replacing_on_root(path, matrix.comm) as stream:
             if stream:
-                _require_nothing_to_lose(path)
                 write_strips(stream, path, matrix.shape, matrix.dtype, strips)
         for _ in strips:  # the other ranks send their parts
             pass
-
-
-def _require_nothing_to_lose(path: Path) -> None:
-    if path.suffix.lower() != ".npy" and load_h5py().is_hdf5(path):
-        with load_h5py().File(path, "r") as file:
-            if others := [name for name in file if name != "x"]:
-                raise OutputError(f"{path} holds {others[0]!r}, which would be lost: choose another name")
