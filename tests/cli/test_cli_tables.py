@@ -167,6 +167,7 @@ AMBIGUOUS = [
 DAMAGED = [
     ("p,q/2,True/1,False", PLAIN_B, "A.csv: line 2, column 2: 'True' is not a number"),
     (",p,q,r/0,2,1,/1,1,3,", PLAIN_B, "A.csv: line 3, column 4: the cell under 'r' is empty"),
+    ("p,q,r/,1,2/0,3,4/1,5,6", "1/2/3", "A.csv.* line 2"),
     (",1,7/1,2,3/4,5,6", "1/2/3", "b needs 2 rows.*A.csv: skipped line 1"),
     (
         "     [,1] [,2]/[1,]    4    1/[2,]    1    3/[3,]    1   -1/     [,3]/[1,]    2/[2,]    1/[3,]    5",
@@ -232,6 +233,15 @@ def test_a_refusal_names_the_line_and_flags_that_settle_it(tmp_path, a, b, choic
             options[name] = f"{options[name]},{value}" if name in options else value
         found = read_system(tmp_path, as_lines(a), as_lines(b), **options)[:2]
         assert [side.tolist() for side in found] == list(expected)
+
+
+def test_the_shape_of_a_large_table_counts_as_evidence(tmp_path):
+    n = 120
+    a = pd.DataFrame(np.random.default_rng(0).integers(10, 99, (n, n)), 7 * np.arange(n)).add_prefix("c")
+    with pytest.raises(InputError, match="--index a=1"):
+        read_system(tmp_path, a.to_csv(index_label="site"), "7.5\n" * n)
+    a["c0"] = np.arange(1, n + 1)
+    assert_array_equal(read_system(tmp_path, a.to_csv(index=False, header=False), "7.5\n" * n)[0], a)
 
 
 def test_a_blank_for_a_zero_is_not_read_as_a_corner(tmp_path):

@@ -240,7 +240,7 @@ def test_the_command_starts_without_the_libraries_for_text(shell):
 def test_a_mismatch_tells_what_was_skipped(tmp_path):
     with pytest.raises(InputError, match=r"b needs 3 rows, .* shape \(2, 1\); b.csv: skipped line 1"):
         read_b(tmp_path, "one\n2\n3\n")
-    with pytest.raises(InputError, match="a blank line is no row"):
+    with pytest.raises(InputError, match="a blank line .* is not a zero"):
         read_b(tmp_path, "1\n\n3\n")
 
 

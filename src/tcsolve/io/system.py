@@ -165,8 +165,8 @@ def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> 
         if (table := longer.table) and shorter.shape and table.rows > shorter.shape[0]:
             flag = table.flags.spell("header", table.first.number)
             causes.append(f"if line {table.first.number} of {table.path.name} is a header, pass {flag}")
-    if b.table and b.shape[0] < a.shape[0]:
-        causes.append("a blank line is no row, so write 0 for a zero")
+    if a.table or b.table:
+        causes.append("a blank line or an empty first cell is not a zero, so write 0")
     return InputError(
         f"A is {a.shape[0]} x {a.shape[1]}, so b needs {a.shape[0]} rows, "
         f"but {b.source.path} has shape {b.shape}" + "".join(f"; {cause}" for cause in causes)

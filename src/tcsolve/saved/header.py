@@ -156,8 +156,8 @@ def _interpret_problem(fields: Fields) -> Problem:
     m, n = fields.pair("shape", 0)
     options, expected = fields.section("options"), fields.section("expected")
     settings = parse(
-        {key: options[key] for key in ("precision", "refine", "residual", "tol", "leaf")}
-        | {"maxiter": options.count("maxiter")}
+        {key: options[key] for key in ("precision", "refine", "residual", "tol")}
+        | {"maxiter": options.count("maxiter"), "leaf": options["leaf"] and _width(options, "leaf", (m, n))}
         | {"truncate": fields["options"].get("truncate", False)}
     )
     structure = declared(fields["assume_a"], fields.flag("lower"))

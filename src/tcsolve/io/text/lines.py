@@ -18,7 +18,7 @@ _RESPELLINGS = {  # of what would be cut in the wrong place
     re.compile(r" (?<=[\d.] )([+-]) +(?=[\d.]+(?:[eE][+-]?\d+)?[ij])"): r"\1",  # 1 + 2i
     re.compile(r"-(?<=[ED][+-]\d\d-)(?=\d?\.\d+[ED][+-]\d\d(?![ij]))"): " -",  # 1.0E+00-2.0E+00
 }
-_BYTES_PER_CHARACTER = 100  # of a line of short numbers, once it is split into cells and parsed
+_BYTES_PER_CHARACTER = 200  # of the longest line, since the first few lines are held as cells
 
 
 class Line(NamedTuple):

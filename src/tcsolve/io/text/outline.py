@@ -40,8 +40,13 @@ class Outline(NamedTuple):
     evidence: Evidence  # for that
 
 
-def find_outline(head: list[Line], flags: Flags, columns_of_a: int, has_blanks: bool) -> Outline:
-    """Judge a table by its first lines. `has_blanks` says that blanks separate the cells."""
+def find_outline(
+    head: list[Line], later_rows: int, flags: Flags, columns_of_a: int, has_blanks: bool
+) -> Outline:
+    """Judge a table by its first lines, which so many `later_rows` follow.
+
+    `has_blanks` says that blanks separate the cells.
+    """
     lines = [line for line in head if line.number > (flags.header or 0)]
     last = next((line for line in reversed(lines) if any(map(is_value, line.cells))), None)
     if last is None:
@@ -72,7 +77,8 @@ def find_outline(head: list[Line], flags: Flags, columns_of_a: int, has_blanks: 
         remarks = 0
     rows = [row._replace(cells=row.cells[: width - remarks]) for row in rows]
     if flags.index is None:
-        labels, proposed, evidence = _find_index(above, rows, names, flags.role == "A", has_blanks)
+        rows_of_a = len(rows) + later_rows if flags.role == "A" else None
+        labels, proposed, evidence = _find_index(above, rows, names, rows_of_a, has_blanks)
     else:
         labels, proposed, evidence = flags.index, flags.index + 1, Evidence.NONE
     return Outline(margin, width - remarks, remarks, names, headers, labels, proposed, evidence)
@@ -113,7 +119,7 @@ def _is_header(line: Line, upper: Line, row: Line, flags: Flags, width: int) -> 
     is_quoted = line.text.count('"') == 2 * len(line.cells) and "," not in "".join(line.cells)
     # Under a complete header, it may be a row without a label. The upper levels of a MultiIndex repeat.
     names = upper.cells[upper.indent : width]
-    is_under_header = upper.indent and upper.length == width and len(set(names)) == len(names) and all(names)
+    is_under_header = upper.length == width and len(set(names)) == len(names) and all(names)
     return flags.header != 0 and (
         (is_quoted and not row.text.rstrip(",; \t").endswith('"'))
         or (line.indent > 0 and line.length == width and not is_under_header and flags.index != 0)
@@ -147,7 +153,7 @@ def _evidence_of_header(rows: list[Line], start: int, flags: Flags, columns_of_a
 
 
 def _find_index(
-    above: list[Line], rows: list[Line], names: Sequence[str], is_a: bool, has_blanks: bool
+    above: list[Line], rows: list[Line], names: Sequence[str], rows_of_a: int | None, has_blanks: bool
 ) -> tuple[int, int, Evidence]:
     """Return how many columns are labels for certain, a larger number, and the evidence for that."""
     width = len(rows[0].cells)
@@ -162,7 +168,7 @@ def _find_index(
     is_apart = are_integers and _are_spelt_apart(column, entries)
     is_beside_floats = is_apart and _are_surely_floats(entries, len(rows))
     origin = int(column[0]) if are_integers and _counts(column, int(column[0])) else None
-    excess = width - labels - len(rows) if is_a else None  # of columns over rows
+    excess = width - labels - rows_of_a if rows_of_a else None  # of columns over rows
     is_order_2 = excess == 0 and len(rows) == 2
     is_named = bool(names and _INDEX_NAME.fullmatch(names[labels]))
     short = (

@@ -4,11 +4,11 @@ A file is streamed twice, to count its rows and to fill the matrix, so that its 
 """
 
 import array
-import dataclasses
 import itertools
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +27,11 @@ from tcsolve.io.text.printed import Alignment, find_alignment, with_corner
 
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;]*', re.IGNORECASE)  # Excel's
 _LIKE_A_COMMENT = re.compile(r"[#%!]\S")
-_HEAD_CHARACTERS, _HEAD_LINES = 1 << 14, 8  # the outline is judged by so much text, and so many lines more
+_HEAD_CHARACTERS, _HEAD_LINES = 1 << 14, 4  # the outline is judged by so much text, and so many lines more
 _CELLS_AT_A_TIME = 1 << 12
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Table:
     """One reading: the entries lie below line `header`, and right of `index` columns of labels."""
 
@@ -45,7 +45,7 @@ class Table:
     first: Line
     rows: int = 0
     # For each number of columns that may be labels, a key for each row.
-    keys: dict[int, Array] = dataclasses.field(default_factory=dict, compare=False)
+    keys: dict[int, Array] = field(default_factory=dict, compare=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -124,7 +124,7 @@ class Table:
 
 def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int) -> list[Table]:
     """Return a reading for each dialect and header that the file allows. For b, `a` is the dialect of A."""
-    head = _head(path, flags.header or 0)
+    head, later_rows = _head(path, flags.header or 0)
     declared = _DECLARATION.fullmatch(head[0].text)
     if declared and len(head) > 1:
         head, dialects = head[1:], [Dialect(declared[1])]
@@ -139,24 +139,20 @@ def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int) -> li
         if dialect.delimiter == BLANKS:
             alignment = find_alignment(lines)
             lines = [alignment.align(line) if alignment else with_corner(line, lines[-1]) for line in lines]
-        outline = find_outline(lines, flags, columns_of_a, dialect.delimiter == BLANKS)
+        outline = find_outline(lines, later_rows, flags, columns_of_a, dialect.delimiter == BLANKS)
         if outline.labels >= outline.width:
             raise head[-1].error(f"{flags.spell('index', flags.index)} leaves no column of numbers")
         header = min(outline.headers)
         table = _scan(Table(path, flags, dialect, alignment, outline, header, outline.labels, head[0]), a)
-        first_rows = list(itertools.islice(table.lines(), sum(line.number > header for line in lines)))
         for header in outline.headers:
-            skipped = sum(row.number <= header for row in first_rows)
+            skipped, first = next(pair for pair in enumerate(table.lines()) if pair[1].number > header)
             keys = {index: column[skipped:] for index, column in table.keys.items()}
-            tables.append(
-                dataclasses.replace(
-                    table, header=header, first=first_rows[skipped], rows=table.rows - skipped, keys=keys
-                )
-            )
+            tables.append(replace(table, header=header, first=first, rows=table.rows - skipped, keys=keys))
     return tables
 
 
-def _head(path: Path, header: int) -> list[Line]:
+def _head(path: Path, header: int) -> tuple[list[Line], int]:
+    """Return the first lines, and a count of the others that stops once the table is plainly tall."""
     head, characters = [], 0
     with open_text(path) as stream:
         lines = (Line(line.number, text) for line in numbered(stream) if (text := content(line.text)))
@@ -166,11 +162,12 @@ def _head(path: Path, header: int) -> list[Line]:
             if characters > _HEAD_CHARACTERS:
                 head += itertools.islice(lines, _HEAD_LINES)
                 break
-    if not head:
-        raise InputError("the file is empty, but for blank lines and comments")
+        if not head:
+            raise InputError("the file is empty, but for blank lines and comments")
+        later = sum(1 for _ in itertools.islice(lines, len(head[-1].text)))
     if header and header not in (line.number for line in head):
         raise InputError(f"--header names line {header}, which is blank, a comment or beyond the end")
-    return head
+    return head, later
 
 
 def _scan(table: Table, a: Dialect | None) -> Table:
@@ -200,9 +197,7 @@ def _scan(table: Table, a: Dialect | None) -> Table:
     for _ in lines:
         pass
     encoded = {index: np.frombuffer(column, np.int64) for index, column in keys.items()}
-    return dataclasses.replace(
-        table, dialect=table.dialect._replace(decimal=decimal), rows=rows, keys=encoded
-    )
+    return replace(table, dialect=table.dialect._replace(decimal=decimal), rows=rows, keys=encoded)
 
 
 def key(label: str) -> int:
