@@ -41,7 +41,7 @@ READ = {
         "Row,y/first row,4/next row,7",
         SQUARE,
     ),
-    "labels that end in digits": ("site 1,2,1/site 2,1,3", "site 1,4/site 2,7", SQUARE),
+    "labels that end in digits": ("site 1,2,1/site 2,1,3", "at,y/site 1,4/site 2,7", SQUARE),
     "the same, with tabs": ("site 1\t2\t1/site 2\t1\t3", "site 1\t4/site 2\t7", SQUARE),
     "save -ascii": ("   2.0000000e+00   1.0000000e+00/   1.0000000e+00   3.0000000e+00", PLAIN_B, SQUARE),
     "save -ascii -tabs": (

@@ -112,9 +112,11 @@ def _doubts(table: Table, plainest: Table) -> dict[str, bool]:
         choices = {"point": "a delimiter", "comma": "a decimal mark"}
         doubts[_doubt(table, plainest.first.number, "the comma", "decimal", choices)] = True
     for upper, lower in itertools.pairwise(headers := table.outline.headers):
+        doubt = _doubt(table, lower, "it", "header", {upper: "a row", lower: "a header"})
         if lower <= table.header:
-            doubt = _doubt(table, lower, "it", "header", {upper: "a row", lower: "a header"})
             doubts[doubt] = headers[lower] is Evidence.MARKED
+        elif lower == table.first.number and table.first.indent > table.outline.margin:
+            doubts[doubt] = False  # as a row, it starts with an empty cell
     return doubts
 
 

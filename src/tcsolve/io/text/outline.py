@@ -71,7 +71,7 @@ def find_outline(
     rows = list(itertools.dropwhile(lambda row: row.indent, complete))
     if not rows:
         return Outline(margin, width, 0, [], headers, flags.index or 0, width, Evidence.NONE)
-    above = [line for line in head if line.number < rows[0].number]
+    above = [line for line in head if line.number < rows[0].number and line.number <= max(headers)]
     names = next((line.cells[:width] for line in reversed(above) if line.length == width), [])
     if not (names and all(_are_words(rows, column) for column in range(width - remarks, width))):
         remarks = 0
