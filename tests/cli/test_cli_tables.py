@@ -160,7 +160,7 @@ AMBIGUOUS = [
     (K, "site 1,6/site 5,8", {"--decimal b=point": K_AND_F}),
     (",p,q/#1,4,1/a,2,3", F, {"--index a=1": K_AND_F}),
     (",p,q/a,4,1/run #2,2,3/b,0,1", "6/8/2", {"--index a=1": ([[4, 1], [2, 3], [0, 1]], [6, 8, 2])}),
-    (",p,q/,4,1/a,2,3", ",y/,6/a,8", {"--header a=1": K_AND_F}),
+    (",p,q/,4,1/a,2,3", ",y/,6/a,8", {"--header a=1 --header b=1": K_AND_F}),
     ("2 2 4/4 1/2 3", F, {"--header a=1": K_AND_F}),
 ]
 

@@ -48,16 +48,18 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
         any(map(_NO_PAIR_OF_INTEGERS.search, sample)) or (has_whole_number and not a_has_commas)
     ):
         return [Dialect(BLANKS)]
-    headers = (split(line.text, ",") for line in above if ", " not in line.text)
-    if any(
-        len(cells) == len(split(last.text, ",")) and not (cells[0] and is_value(cells[-1]))
-        for cells in headers
-    ):
-        return [as_delimiter]  # a header names the columns
+    if any(_is_header(line.text, max(1, last.text.count(","))) for line in above):
+        return [as_delimiter]
     # Two such lines are a square matrix in A. In b they are one only if it is diagonal, as the identity is.
     is_diagonal = a_has_commas and re.fullmatch(r"\S*[1-9]0*,0 0,\d+", " ".join(sample))
     is_matrix = are_pairs and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal)
     return [as_delimiter] if is_matrix else [as_delimiter, as_mark]
+
+
+def _is_header(text: str, commas: int) -> bool:
+    """Whether `text` is names with so many bare `commas` between them, as opposed to a title or a row."""
+    has_numbers = any(map(is_value, text.split())) and not text.startswith(",")
+    return text.count(",") == commas and ", " not in text and not has_numbers
 
 
 def _find_delimiter(sample: list[str]) -> str:

@@ -167,7 +167,8 @@ def _find_index(
     are_integers = all(map(str.isdecimal, column)) and len(set(column)) == len(column)
     is_apart = are_integers and _are_spelt_apart(column, entries)
     is_beside_floats = is_apart and _are_surely_floats(entries, len(rows))
-    origin = int(column[0]) if are_integers and _counts(column, int(column[0])) else None
+    is_sequence = are_integers and _counts(column, int(column[0])) and len(rows) + width > 3
+    origin = int(column[0]) if is_sequence else None
     excess = width - labels - rows_of_a if rows_of_a else None  # of columns over rows
     is_order_2 = excess == 0 and len(rows) == 2
     is_named = bool(names and _INDEX_NAME.fullmatch(names[labels]))
