@@ -111,19 +111,30 @@ class Factored(_NoArrays):
 
     def _solve_directly(self, small: SmallFactors, b: Any, trans: Trans) -> Array | None:
         """Return x from the small factors, or None if a solver has to look at the problem."""
-        layout, problem = RhsLayout(self.shape, b.shape, scalar_divides=False), self._problem
+        problem = self._problem if trans == "N" else self._problem._replace(trans=trans)
+
+        def solve(columns: Array) -> Array | None:
+            with self._lock, np.errstate(all="ignore"):
+                solution = solve_factored(small, columns, problem)
+            if solution is None:
+                return None
+            warn_caller(solution.warning)
+            return solution.x
+
+        is_usual = type(b) is np.ndarray and b.dtype == problem.dtype and b.ndim in (1, 2) and trans != "C"
+        if is_usual and b.size and len(b) == self.shape[0]:  # nothing has to be converted
+            x = solve(b.reshape(len(b), -1))
+            return None if x is None else x.T.astype(b.dtype, order="C", copy=False).reshape(b.shape)
+        layout = RhsLayout(self.shape, b.shape, scalar_divides=False)
         dtype = result_dtype(problem.dtype, b.dtype)
         if not b.size or native(dtype) is not native(problem.dtype):
             return None
         # LAPACK solves with Aᵀ, and Aᴴ x = b is Aᵀ x̄ = b̄.
         conjugation: Trans = "T" if trans == "C" else "N"
-        vectors = to_vectors(layout.stack(to_host(b))[0], conjugation, problem.dtype)
-        with self._lock, np.errstate(all="ignore"):
-            solution = solve_factored(small, vectors.T, problem._replace(trans=trans))
-        if solution is None:
-            return None
-        warn_caller(solution.warning)
-        return layout.unstack(from_vectors(solution.x, layout.columns, conjugation).T[None], dtype)
+        x = solve(to_vectors(layout.stack(to_host(b))[0], conjugation, problem.dtype).T)
+        return (
+            None if x is None else layout.unstack(from_vectors(x, layout.columns, conjugation).T[None], dtype)
+        )
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the logarithm of the determinant, as `Solver.slogdet` does."""

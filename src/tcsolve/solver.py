@@ -4,7 +4,7 @@ import io
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -198,16 +198,18 @@ class Solver:
         estimates: bool = True,
         **options: Any,
     ) -> Answer:
-        with self._comm.guard(), self._lock:
+        with self._comm.guard(), ExitStack() as held:
             require_one_of("trans", trans, _TRANS)
+            # An operand may be lazy, and still be waiting for this very solver in another thread.
             b = unwrap_operand(b, "b", self._comm)
+            x0 = None if x0 is None else unwrap_operand(x0, "x0", self._comm)
+            held.enter_context(self._lock)
             settings = override(self._problem.settings, options)
             check_finite = self._problem.check_finite if check_finite is None else check_finite
             shape = self.shape if trans == "N" else self.shape[::-1]
             layout = RhsLayout(shape, b.shape, scalar_divides=not self._problem.is_kept)
             dtype = result_dtype(self.dtype, b.dtype)
             if x0 is not None:
-                x0 = unwrap_operand(x0, "x0", self._comm)
                 if isinstance(x0, Matrix) != isinstance(b, Matrix):
                     raise ValueError("x0 and b must both be distributed, or both be whole")
                 if not isinstance(x0, Matrix):
@@ -325,8 +327,9 @@ class Solver:
             solver keeps the old one, unless that was changed in place. After any other error, solves raise
             until the next update.
         """
-        with self._comm.guard(), self._turn("update"):
+        with self._comm.guard(), ExitStack() as held:
             matrix, restore, keep = unwrap_to_keep(a, "borrow" if self._may_borrow else "copy")
+            held.enter_context(self._turn("update"))
             stored_maxima = self._check_successor(matrix)
             request, legacy, handover = self._request, None, Handover(stored_maxima)
             if self._ladder:

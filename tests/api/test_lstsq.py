@@ -192,7 +192,7 @@ def test_noise_never_passes_for_a_singular_value(put, a, rank, driver):
     b = normal(len(a), dtype=complex)
     (x, _, found, _), caught = warnings_of(tcsolve.lstsq, put(a), b, lapack_driver=driver)
     assert (found, len(caught)) == (rank, scipy.linalg.lstsq(a, b, lapack_driver=driver)[2] != rank)
-    for each in x, tcsolve.factorize(put(a)).solve(b):
+    for each in x, warnings_of(tcsolve.factorize(put(a)).solve, b)[0]:
         assert relative_error(each, scipy.linalg.pinv(a, rtol=1e-10) @ b) < 1e-11
 
 
@@ -211,6 +211,22 @@ def test_a_heavy_row_does_not_spoil_a_fit_silently(put, dtype, power):
         x, caught = warnings_of(solve)
         assert caught or relative_error(x, np.array([1, 2])) < 100 * np.finfo(dtype).eps
         assert power < 2 or "rank 1, but the matrix has rank 2 once its rows" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        [[1e16, 1e16, 0], [1, 0, 1e3], [0, 1, 1e3], [0, 0, 1e3]],
+        [[1e200, 1e200], [1e-100, 0], [0, 1e-100]],
+        np.c_[np.ones(10_000), 1 + 1e-13 * np.linspace(-1, 1, 10_000)],
+    ],
+    ids=["a column in other units", "a vast range", "a true singular value at the level of noise"],
+)
+def test_a_solver_never_drops_a_direction_silently(a):
+    a = np.array(a)
+    exact = np.arange(1.0, a.shape[1] + 1)
+    x, caught = warnings_of(tcsolve.factorize(a).solve, a @ exact)
+    assert caught or relative_error(x, exact) < 1e-2
 
 
 @pytest.fixture

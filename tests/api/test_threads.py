@@ -107,3 +107,17 @@ def test_calls_on_different_streams_take_turns(cupy, dear_factors):
     with second:
         assert_contract(a * 1.0001, x, b)
         assert omega(a, rough, b) < 1e-2
+
+
+def test_a_lazy_operand_is_evaluated_outside_the_lock():
+    solver = tcsolve.factorize(2 * np.eye(3))
+    solver._lock = lock = Turnstile()
+
+    class Lazy:
+        def __array__(self, dtype=None, copy=None):
+            assert lock.depth == 0  # or a thread that computes this array could not use the solver
+            return 4 * np.eye(3)
+
+    assert np.array_equal(solver.solve(Lazy(), x0=Lazy()), 2 * np.eye(3))
+    solver.update(Lazy())
+    assert np.array_equal(solver.solve(Lazy()), np.eye(3))

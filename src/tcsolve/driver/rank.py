@@ -63,10 +63,10 @@ def _count_above(s: Array, ratio: float) -> int:
     return int((s > ratio * s[0]).sum())
 
 
-def _equilibrate(a: Matrix) -> tuple[Array, float]:
-    """Return A with scaled columns and rows, and the most that a ratio of singular values can gain by it."""
+def _equilibrate(a: Matrix, axes: tuple[int, int]) -> tuple[Array, float]:
+    """Return A scaled along both `axes` in turn, and the most that a ratio of singular values can gain."""
     scaled, gain = _on_the_host(tall(a), double(a.dtype)), 1.0
-    for axis in (0, 1):
+    for axis in axes:
         sizes = abs(scaled).max(axis=axis, keepdims=True)
         gain *= np.ldexp(1.0, np.ptp(np.frexp(sizes[sizes > 0])[1]))
         scaled = _normalized(scaled, sizes)
@@ -80,7 +80,7 @@ class SVD:
         self.needed_for: set[Precision] = set()  # the precisions of x in which the rank is in doubt
         self._factors: tuple[Array, ...] = ()
         self._gain = 0.0
-        self._scaled_values: Array | None = None
+        self._scaled_values: list[Array] = []
         self._scipys_ranks: dict[DType, int] = {}
 
     @property
@@ -101,12 +101,15 @@ class SVD:
         """
         if rank in (0, len(s)):
             return rank
-        self._gain = self._gain or _equilibrate(a)[1]
+        # Scaling the columns first can hide light rows, and scaling the rows first can hide small columns.
+        orders = (0, 1), (1, 0)
+        self._gain = self._gain or max(_equilibrate(a, axes)[1] for axes in orders)
         if not self._gain * (s[rank] / s[0] + U) > cutoff:
             return rank
-        if self._scaled_values is None:
-            self._scaled_values = svdvals(_equilibrate(a)[0], check_finite=False)
-        return _count_above(self._scaled_values, cutoff)
+        self._scaled_values = self._scaled_values or [
+            svdvals(_equilibrate(a, axes)[0], check_finite=False) for axes in orders
+        ]
+        return max(_count_above(values, cutoff) for values in self._scaled_values)
 
     def find_scipys_rank(self, a: Matrix, problem: Problem) -> int:
         cond, dtype, driver = problem.scipy
@@ -197,16 +200,14 @@ def _judge_rank(
             return rank, LinAlgWarning(
                 f"The SVD finds rank {rank}, but the matrix has rank {scaled_rank} once its rows and columns "
                 "are scaled, so x may be far from the best fit: bring the columns, and the weights of the "
-                "rows, to like sizes."
+                "rows, to like sizes. Rows of mere rounding errors, as centring leaves, do no harm."
             )
-    if problem.is_kept:  # SciPy has no such call to differ from
-        return rank, None
-    was_scipys_call = problem.scipy.cond == problem.cond and problem.scipy.dtype == work
+    was_scipys_call = problem.is_kept or (problem.scipy.cond == problem.cond and problem.scipy.dtype == work)
     if (theirs := found if was_scipys_call else kept.find_scipys_rank(a, problem)) == rank:
         return rank, None
     return rank, LinAlgWarning(
-        f"The matrix is found to have rank {rank}, where SciPy's SVD in {problem.scipy.dtype} finds "
-        f"{theirs}: a singular value is at the level of rounding. Pass a cond above that level."
+        f"The matrix is found to have rank {rank}, where SciPy's SVD in {problem.scipy.dtype or work} finds "
+        f"{theirs}: a singular value is at the level of rounding. Pass lstsq a cond above or below it."
     )
 
 
