@@ -6,9 +6,11 @@ import re
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from texts import as_lines, read_system
+from texts import as_lines, read_system, source
 
 from tcsolve.io.errors import InputError
+from tcsolve.io.source import Source
+from tcsolve.io.system import choose, readings
 
 pd = pytest.importorskip("pandas")
 
@@ -85,6 +87,13 @@ READ |= {
     "an index without a header": ("0,4.0,1.0/1,2.0,3.0", "0,6.0/1,8.0", K_AND_F),
     "a header without an index": ("0,1/4.0,1.0/2.0,3.0", "0/6.0/8.0", K_AND_F),
     "a header that only the shape of b proves": ("0,1/4,1/2,3", F, K_AND_F),
+    "a first row that counts, as only the shape of b shows": (
+        "0,1,2/0.125,0.375,0.625",
+        F,
+        ([[0, 1, 2], [0.125, 0.375, 0.625]], [6, 8]),
+    ),
+    "a printed Series": (",p,q/0,4,1/1,2,3", "0    6.0/1    8.0/Name: f, dtype: float64", K_AND_F),
+    "three names after a corner": (",p,q,r/7,4,1,0/2,2,3,1", F, ([[4, 1, 0], [2, 3, 1]], [6, 8])),
     "labels that agree": ("node,p,q/left,4,1/right,2,3", "node;f/left;6/right;8", K_AND_F),
     "row numbers beside labels": ("node,p,q/left,4,1/right,2,3", ",f/0,6/1,8", K_AND_F),
     "rows numbered from 0 and from 1": (",p,q/0,4,1/1,2,3", '"","x"/"1",6/"2",8', K_AND_F),
@@ -142,6 +151,23 @@ AMBIGUOUS = [
         {"--header a=0 --index a=0 --decimal a=point": (LINE, [0, 0.9, 2.1, 3])},
     ),
     (K, "6,5/8,5", {"--decimal b=comma": (K_AND_F[0], [6.5, 8.5])}),
+    (K, "1,034/5,678", {"--decimal b=point": (K_AND_F[0], [1034, 5678])}),
+    (
+        K,
+        "1,000/950",
+        {"--decimal b=point": (K_AND_F[0], [1000, 950]), "--decimal b=comma": (K_AND_F[0], [1, 950])},
+    ),
+    ("4,0;1/2;3", "Last,kN/6,0/8,0", {"--decimal b=comma": K_AND_F}),
+    ("0,4.0,1.0/1,2.0,3.0", F, {"--index a=1": K_AND_F}),
+    (K, "0,0.841/1,0.909", {"--index b=0": (K_AND_F[0], [[0, 0.841], [1, 0.909]])}),
+    ("0,1/0.5,1.0/0.8,0.6", "0/1.5/2.5", {"--header a=0": ([[0, 1], [0.5, 1], [0.8, 0.6]], [0, 1.5, 2.5])}),
+    ("Sector,1,2/Agri,4,1/Ind,2,3", "Sector,1/Agri,6/Ind,8", {"--header a=1 --header b=1": K_AND_F}),
+    (
+        "dof,p/11,4/15,2",
+        "dof,f/15,8/11,6",
+        {"--index a=0 --index b=0": ([[11, 4], [15, 2]], [[15, 8], [11, 6]])},
+    ),
+    ("node,p,q/left,4,1/right,2,3", "Right,Left/8,6", {"--index by-label": K_AND_F}),
     (K, "0/6/8", {"--header b=1": K_AND_F}),
     ("0 1/4 1/2 3", "2/6/8", {"--header a=1 --header b=1": K_AND_F}),
     ("0.5,1.5/4,1/2,3", F, {"--header a=1": K_AND_F}),
@@ -272,6 +298,13 @@ def test_a_transposed_system_pairs_b_with_the_names_of_the_columns(tmp_path):
 def test_a_flag_that_cannot_apply_is_refused(tmp_path, flags, message):
     with pytest.raises(InputError, match=message):
         read_system(tmp_path, as_lines(f"# K/{K}"), as_lines(F), **flags)
+
+
+def test_pairing_by_label_is_refused_where_a_file_has_no_labels(tmp_path):
+    np.save(tmp_path / "A.npy", K_AND_F[0])
+    b = source(tmp_path, as_lines("node,f/right,8/left,6"), "b")
+    with pytest.raises(InputError, match="only text has them"):
+        choose(readings(Source(tmp_path / "A.npy", "A"), {}), b, {"index": "by-label"})
 
 
 def test_the_flags_work_in_the_command_and_in_jobs_that_share_a_matrix(shell):

@@ -110,6 +110,7 @@ REFUSED = {
     "1,2\n3,1e999\n": "line 2, column 2: '1e999' is not a finite number",
     "1,2\n3,10²\n": "line 2, column 2: '10²' is not a number",
     "1,2\n3,1_0\n": "line 2, column 2: '1_0' is not a number",
+    "$4,$1\n2,3\n": r"line 1, column 1: '\$4' is not a number",
     "1,2\n3,(4)\n": "line 2, column 2: .* minus sign",
     "1,2\n3,4\nTotal,6\n": "line 3, column 1: 'Total'",
     "1,5;2\n3;4.5\n": "line 2: '4.5' and '1,5' on line 1 have different decimal marks",
@@ -193,7 +194,9 @@ def test_vectors(tmp_path, b, a, flags):
 def test_one_comma_a_line_needs_proof(tmp_path):
     assert_array_equal(read_b(tmp_path, "1,5\n2\n3,5\n", GERMAN), [1.5, 2, 3.5])
     assert_array_equal(read_b(tmp_path, "1,5\n2,05\n3,5\n"), [1.5, 2.05, 3.5])
-    assert_array_equal(read_b(tmp_path, "f,g\n1,5\n4,25\n3,5\n", GERMAN), [[1, 5], [4, 25], [3, 5]])
+    assert_array_equal(read_b(tmp_path, "f,g\n1,5\n4,25\n3,5\n"), [[1, 5], [4, 25], [3, 5]])
+    assert_array_equal(read_b(tmp_path, '"x"\n1,5\n4,25\n3\n'), [1.5, 4.25, 3])
+    assert_array_equal(read_b(tmp_path, "1,234.5\n-2,078.25\n5,500.0\n"), [1234.5, -2078.25, 5500])
     assert_array_equal(read_b(tmp_path, "1,5", "1 0\n0 1\n"), [1, 5])
     for a, b in [(CLEAN, "1,5\n4,25\n3,5\n"), (GERMAN, "1,5\n4,25\n3,5\n"), (CLEAN, "1,5\n4\n3,5\n")]:
         with pytest.raises(InputError, match=r"b.csv, line 1: .*--decimal b=point.*--decimal b=comma"):
@@ -240,7 +243,7 @@ def test_the_command_starts_without_the_libraries_for_text(shell):
 def test_a_mismatch_tells_what_was_skipped(tmp_path):
     with pytest.raises(InputError, match=r"b needs 3 rows, .* shape \(2, 1\); b.csv: skipped line 1"):
         read_b(tmp_path, "one\n2\n3\n")
-    with pytest.raises(InputError, match="a blank line .* is not a zero"):
+    with pytest.raises(InputError, match=r"a blank line .* is not a zero"):
         read_b(tmp_path, "1\n\n3\n")
 
 

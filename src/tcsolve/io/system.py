@@ -15,8 +15,9 @@ from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 from tcsolve.io.reading import blamed_on, declared_shape, detect, read
 from tcsolve.io.source import Source
+from tcsolve.io.text.evidence import Evidence
 from tcsolve.io.text.flags import flags_for
-from tcsolve.io.text.outline import Evidence
+from tcsolve.io.text.numbers import is_value
 from tcsolve.io.text.pairing import order_of_rows
 from tcsolve.io.text.table import Table, survey
 
@@ -25,13 +26,13 @@ from tcsolve.io.text.table import Table, survey
 class Reading:
     """`doubts` are the choices that set it apart from the plainest reading of the file.
 
-    Each is described for the user, and is True if agreement of the shapes is enough to settle it.
+    Each is described for the user, and has the evidence for it.
     """
 
     source: Source
     shape: tuple[int, ...]
     table: Table | None = None
-    doubts: Mapping[str, bool] = dataclasses.field(default_factory=dict, compare=False)
+    doubts: Mapping[str, Evidence] = dataclasses.field(default_factory=dict, compare=False)
 
     def load(self) -> Array:
         with blamed_on(self.source):
@@ -60,7 +61,7 @@ def readings(source: Source, options: Mapping[str, Any], a: Reading | None = Non
         if detect(source) != "text":
             found = [Reading(source, declared_shape(source))]
         else:
-            dialect, columns = (a.table.dialect if a.table else None, a.shape[1]) if a else (None, 0)
+            dialect, columns = (a.table.dialect if a.table else None, a.shape[1]) if a else (None, None)
             tables = survey(source.path, flags_for(source.role, options), dialect, columns)
             found = [Reading(source, table.shape, table, _doubts(table, tables[0])) for table in tables]
     if source.role == "A":
@@ -83,17 +84,22 @@ def choose(of_a: list[Reading], b_source: Source, options: Mapping[str, Any]) ->
     fitting = [(a, b) for a, b in pairs if _fits(b.shape, a.shape)]
     if not fitting:
         raise _mismatch(*pairs[0], pairs[-1])
-    doubts = [{**a.doubts, **b.doubts} for a, b in fitting]
-    unsettled = {doubt: None for each in doubts for doubt in each if not all(d.get(doubt) for d in doubts)}
+    fitting = [pair for pair in fitting if all(Evidence.PROVEN in r.doubts.values() for r in pair)] or fitting
+
+    # The shapes settle a choice that is marked, and that every fitting pair makes.
+    choices = [{**a.doubts, **b.doubts} for a, b in fitting]
+    doubts = dict.fromkeys(itertools.chain(*choices))
+    unsettled = [doubt for doubt in doubts if any(made.get(doubt, 0) < Evidence.MARKED for made in choices)]
     if unsettled:
         raise InputError(f"the text can be read in more than one way: {'; '.join(unsettled)}")
     ((a, b),) = fitting
     if 0 in b.shape:
         raise InputError(f"b has no columns: {b_source.path} has shape {b.shape}")
-    if not (a.table and b.table):
-        return System(a, b)
+    pairing = flags_for("b", options).pairing
     with blamed_on(b_source):
-        order = order_of_rows(a.table, b.table, options.get("transposed", False), _is_row(b.shape, a.shape))
+        order = order_of_rows(
+            a.table, b.table, pairing, options.get("transposed", False), _is_row(b.shape, a.shape)
+        )
     return System(a, b, order)
 
 
@@ -105,18 +111,18 @@ def _fits(b: tuple[int, ...], a: tuple[int, ...]) -> bool:
     return _is_row(b, a) or (len(b) in (1, 2) and b[0] == a[0])
 
 
-def _doubts(table: Table, plainest: Table) -> dict[str, bool]:
+def _doubts(table: Table, plainest: Table) -> dict[str, Evidence]:
     """Describe how `table` differs from the `plainest` reading of its file, in its dialect and its header."""
     doubts = {}
     if table.dialect != plainest.dialect:
         choices = {"point": "a delimiter", "comma": "a decimal mark"}
-        doubts[_doubt(table, plainest.first.number, "the comma", "decimal", choices)] = True
+        doubts[_doubt(table, plainest.first.number, "the comma", "decimal", choices)] = Evidence.MARKED
     for upper, lower in itertools.pairwise(headers := table.outline.headers):
         doubt = _doubt(table, lower, "it", "header", {upper: "a row", lower: "a header"})
         if lower <= table.header:
-            doubts[doubt] = headers[lower] is Evidence.MARKED
+            doubts[doubt] = headers[lower]
         elif lower == table.first.number and table.first.indent > table.outline.margin:
-            doubts[doubt] = False  # as a row, it starts with an empty cell
+            doubts[doubt] = Evidence.SUSPECTED  # as a row, it starts with an empty cell
     return doubts
 
 
@@ -137,8 +143,10 @@ def _with_indexes(reading: Reading, other: Reading) -> list[Reading]:
     if evidence is Evidence.PROVEN:
         return [Reading(reading.source, indexed.shape, indexed, reading.doubts)]
     subject = "the first column" if index == 1 else f"column {table.outline.margin + index}"
-    doubt = _doubt(table, table.first.number, subject, "index", {table.index: "values", index: "labels"})
-    alternative = Reading(reading.source, indexed.shape, indexed, {**reading.doubts, doubt: False})
+    doubt = _doubt(table, table.outline.start, subject, "index", {table.index: "values", index: "labels"})
+    alternative = Reading(
+        reading.source, indexed.shape, indexed, {**reading.doubts, doubt: Evidence.SUSPECTED}
+    )
     return [reading, alternative] if evidence else [reading]
 
 
@@ -146,16 +154,21 @@ def _evidence_of_sharing(table: Table, other: Table) -> Evidence:
     """Weigh the columns that `table` proposes as an index, if the `other` file starts with them too."""
     index, evidence = table.outline.proposed, table.outline.evidence
     column = table.keys[index]
-    shared = [theirs for theirs, keys in other.keys.items() if np.array_equal(keys, column)]
+    names = list(zip(table.outline.names[:2], other.outline.names[:2], strict=False))
+    has_one_name = len(names) == 2 and names[0][0] == names[0][1] != "" and names[1][0] != names[1][1]
+    arrange = np.sort if len(column) > 2 else np.asarray  # the rows may be in another order
+    shared = [count for count, keys in other.keys.items() if np.array_equal(arrange(keys), arrange(column))]
     if not shared or (column == column[0]).all():  # a constant column is an intercept
-        return Evidence.NONE
+        return Evidence(has_one_name and index == 1)
     if shared[0] == other.index:  # there they are labels for certain
         return Evidence.PROVEN if evidence is Evidence.MARKED else Evidence.SUSPECTED
     a, b = (table, other) if table.flags.role == "A" else (other, table)
-    have_one_name = any(a.outline.names[:1]) and a.outline.names[:1] == b.outline.names[:1]
-    if a.shape[0] == a.shape[1] <= b.shape[1] and not have_one_name:  # b may be A itself, or the identity
-        return Evidence.NONE
-    return Evidence.PROVEN if evidence is other.outline.evidence is Evidence.MARKED else Evidence.SUSPECTED
+    if a.shape[0] == a.shape[1] <= b.shape[1]:  # b may be A itself, or the identity
+        return Evidence(has_one_name)
+    is_proven = evidence is other.outline.evidence is Evidence.MARKED and np.array_equal(
+        column, other.keys[shared[0]]
+    )
+    return Evidence.PROVEN if is_proven else Evidence.SUSPECTED
 
 
 def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> InputError:
@@ -167,6 +180,14 @@ def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> 
         if (table := longer.table) and shorter.shape and table.rows > shorter.shape[0]:
             flag = table.flags.spell("header", table.first.number)
             causes.append(f"if line {table.first.number} of {table.path.name} is a header, pass {flag}")
+        if (
+            (table := shorter.table)
+            and longer.shape[:1] > (table.rows,)
+            and any(map(is_value, table.outline.names))
+        ):
+            causes.append(
+                f"if line {table.header} of {table.path.name} is a row, pass {table.flags.spell('header', 0)}"
+            )
     if a.table or b.table:
         causes.append("a blank line or an empty first cell is not a zero, so write 0")
     return InputError(

@@ -35,6 +35,9 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     below_header = (line for line in above if line.number > (flags.header or 0))
     sample = [*(line.text for line in below_header if _ONLY_NUMBERS.fullmatch(line.text)), last.text]
     delimiter = _find_delimiter(sample[-20:])
+    are_grouped = delimiter == "," and all(parse(text.strip(), "point") is not None for text in sample)
+    if are_grouped and any("," not in text or re.search(r",0\d", text) for text in sample):
+        return [Dialect(BLANKS)]  # 1,034 and 950 are no pairs
     are_pairs = delimiter == "," and all(map(_ONE_COMMA.fullmatch, sample))
     if not are_pairs and not (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text)):
         return [Dialect(delimiter)]
@@ -44,11 +47,12 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
         return [as_mark if flags.decimal == "comma" else as_delimiter]
     a_has_commas = flags.role == "A" or (of_a is not None and of_a.delimiter == ",")
     has_whole_number = not all("," in text for text in sample)
-    if are_pairs and (
-        any(map(_NO_PAIR_OF_INTEGERS.search, sample)) or (has_whole_number and not a_has_commas)
-    ):
+    has_one_name = any(re.fullmatch(r'"[^",]*"', line.text) for line in above)  # from R's write.csv2
+    shows_fractions = any(map(_NO_PAIR_OF_INTEGERS.search, sample)) or (has_whole_number and not a_has_commas)
+    if are_pairs and (has_one_name or shows_fractions):
         return [Dialect(BLANKS)]
-    if any(_is_header(line.text, max(1, last.text.count(","))) for line in above):
+    has_header = any(_is_header(line.text, max(1, last.text.count(","))) for line in above)
+    if has_header and not (of_a and of_a.decimal == "comma"):
         return [as_delimiter]
     # Two such lines are a square matrix in A. In b they are one only if it is diagonal, as the identity is.
     is_diagonal = a_has_commas and re.fullmatch(r"\S*[1-9]0*,0 0,\d+", " ".join(sample))

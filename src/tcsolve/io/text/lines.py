@@ -10,7 +10,7 @@ from tcsolve.io.errors import InputError
 
 _SPREADSHEET_ERROR = r"N/A|NV\b|[A-Z/0]+[!?]|#{3,}\s*[,;\t]"
 _COMMENT = re.compile(rf"#(?<!\S#)(?!{_SPREADSHEET_ERROR}).*")
-_REMARKS = ("%", "!", "//", "Freq: ")  # pandas prints the last below a Series of dates
+_REMARKS = ("%", "!", "//", "Freq: ", "Name: ", "dtype: ")  # pandas prints the last three below a Series
 _FILLER = re.compile(r"[\s,;|\"]*+|(?=[+|:\s]*+(?:---|===))[-=+|:\s]++")
 _REAL = r"\d*\.\d*(?:[eEdD][+-]?\d+)?"
 _RESPELLINGS = {  # of what would be cut in the wrong place

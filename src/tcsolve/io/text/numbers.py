@@ -19,7 +19,9 @@ _GROUPED = {
 }
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dq](?=[+-]?\d)|(?<=\d)(?=[+-]\d{3}$)")  # 1.0d0 and 1.0-100
 _IMAGINARY = re.compile(r"\(?[\d.e+-]*[\d.][ij]\)?")
-_MISSING = re.compile(r"n/?a|null|none|missing|-|\?|\*+|#.*", re.IGNORECASE)
+_IN_PLACE_OF_A_NUMBER = re.compile(
+    r"n/?a|null|none|missing|-|\?|\*+|#.*|[$€£] ?[\d.,]+|[\d.,]+ ?[%€]", re.IGNORECASE
+)
 _ACCOUNTING = re.compile(r"\([\d.,]+\)|[\d.,]+-")
 
 
@@ -44,7 +46,7 @@ def parse(cell: str, decimal: Decimal) -> float | complex | None:
 def is_value(cell: str) -> bool:
     """Whether `cell` is a number, or stands where a number is missing, as opposed to a word."""
     is_number = parse(cell, "point") is not None or parse(cell, "comma") is not None
-    return is_number or bool(_MISSING.fullmatch(cell) or _ACCOUNTING.fullmatch(cell))
+    return is_number or bool(_IN_PLACE_OF_A_NUMBER.fullmatch(cell) or _ACCOUNTING.fullmatch(cell))
 
 
 def parse_rows(rows: Sequence[Line], decimal: Decimal = "point", skipped: int = 0) -> Array:

@@ -122,7 +122,7 @@ class Table:
         return [note for note, is_true in happened.items() if is_true]
 
 
-def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int) -> list[Table]:
+def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int | None) -> list[Table]:
     """Return a reading for each dialect and header that the file allows. For b, `a` is the dialect of A."""
     head, later_rows = _head(path, flags.header or 0)
     declared = _DECLARATION.fullmatch(head[0].text)
@@ -207,7 +207,7 @@ def key(label: str) -> int:
     number = parse(label.removeprefix("[").removesuffix(",]").replace(",", "."), "point")  # R prints [1,]
     if isinstance(number, float) and number.is_integer() and 0 <= number < 2**53:
         return int(number)
-    return -1 - hash(label if number is None else repr(number)) % 2**62
+    return -1 - hash(label.casefold() if number is None else repr(number)) % 2**62
 
 
 def _require_room(rows: int, bytes_per_row: int) -> None:
