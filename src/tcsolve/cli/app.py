@@ -82,7 +82,9 @@ def solve(
     index: Annotated[
         list[str] | None, _flag(_TEXT, "How many columns are labels; or by-label, or by-position.")
     ] = None,
-    decimal: Annotated[list[str] | None, _flag(_TEXT, "The decimal mark: point or comma.")] = None,
+    decimal: Annotated[
+        list[str] | None, _flag(_TEXT, "point or comma; or thousands, for one column of 1,234.5.")
+    ] = None,
     precision: Annotated[str | None, _flag(_SOLVER, _PRECISION)] = None,
     refine: Annotated[str | None, _flag(_SOLVER, _one_of(Refine))] = None,
     residual: Annotated[str | None, _flag(_SOLVER, _one_of(Residual))] = None,

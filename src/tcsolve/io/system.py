@@ -15,6 +15,7 @@ from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 from tcsolve.io.reading import blamed_on, declared_shape, detect, read
 from tcsolve.io.source import Source
+from tcsolve.io.text.dialect import COMMAS
 from tcsolve.io.text.evidence import Evidence
 from tcsolve.io.text.flags import flags_for
 from tcsolve.io.text.numbers import is_value
@@ -63,7 +64,7 @@ def readings(source: Source, options: Mapping[str, Any], a: Reading | None = Non
         else:
             dialect, columns = (a.table.dialect if a.table else None, a.shape[1]) if a else (None, None)
             tables = survey(source.path, flags_for(source.role, options), dialect, columns)
-            found = [Reading(source, table.shape, table, _doubts(table, tables[0])) for table in tables]
+            found = [Reading(source, table.shape, table, _doubts(table, tables)) for table in tables]
     if source.role == "A":
         require_matrix(source, found[0].shape)
     return found
@@ -84,14 +85,15 @@ def choose(of_a: list[Reading], b_source: Source, options: Mapping[str, Any]) ->
     fitting = [(a, b) for a, b in pairs if _fits(b.shape, a.shape)]
     if not fitting:
         raise _mismatch(*pairs[0], pairs[-1])
+    # Two headers from pandas prove each other.
     fitting = [pair for pair in fitting if all(Evidence.PROVEN in r.doubts.values() for r in pair)] or fitting
 
     # The shapes settle a choice that is marked, and that every fitting pair makes.
     choices = [{**a.doubts, **b.doubts} for a, b in fitting]
     doubts = dict.fromkeys(itertools.chain(*choices))
     unsettled = [doubt for doubt in doubts if any(made.get(doubt, 0) < Evidence.MARKED for made in choices)]
-    if unsettled:
-        raise InputError(f"the text can be read in more than one way: {'; '.join(unsettled)}")
+    if unsettled or len(fitting) > 1:
+        raise InputError(f"the text can be read in more than one way: {'; '.join(unsettled or doubts)}")
     ((a, b),) = fitting
     if 0 in b.shape:
         raise InputError(f"b has no columns: {b_source.path} has shape {b.shape}")
@@ -111,12 +113,12 @@ def _fits(b: tuple[int, ...], a: tuple[int, ...]) -> bool:
     return _is_row(b, a) or (len(b) in (1, 2) and b[0] == a[0])
 
 
-def _doubts(table: Table, plainest: Table) -> dict[str, Evidence]:
-    """Describe how `table` differs from the `plainest` reading of its file, in its dialect and its header."""
+def _doubts(table: Table, tables: list[Table]) -> dict[str, Evidence]:
+    """Describe how `table` differs from the first of its file's `tables`, in its dialect and its header."""
     doubts = {}
-    if table.dialect != plainest.dialect:
-        choices = {"point": "a delimiter", "comma": "a decimal mark"}
-        doubts[_doubt(table, plainest.first.number, "the comma", "decimal", choices)] = Evidence.MARKED
+    if table.dialect != tables[0].dialect:
+        choices = dict(COMMAS[each.dialect] for each in tables)
+        doubts[_doubt(table, tables[0].first.number, "the comma", "decimal", choices)] = Evidence.MARKED
     for upper, lower in itertools.pairwise(headers := table.outline.headers):
         doubt = _doubt(table, lower, "it", "header", {upper: "a row", lower: "a header"})
         if lower <= table.header:
@@ -165,10 +167,8 @@ def _evidence_of_sharing(table: Table, other: Table) -> Evidence:
     a, b = (table, other) if table.flags.role == "A" else (other, table)
     if a.shape[0] == a.shape[1] <= b.shape[1]:  # b may be A itself, or the identity
         return Evidence(has_one_name)
-    is_proven = evidence is other.outline.evidence is Evidence.MARKED and np.array_equal(
-        column, other.keys[shared[0]]
-    )
-    return Evidence.PROVEN if is_proven else Evidence.SUSPECTED
+    are_marked = evidence is other.outline.evidence is Evidence.MARKED
+    return Evidence.PROVEN if are_marked and (column == other.keys[shared[0]]).all() else Evidence.SUSPECTED
 
 
 def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> InputError:
@@ -176,18 +176,14 @@ def _mismatch(a: Reading, b: Reading, most_skipped: tuple[Reading, Reading]) -> 
         if reading.table:
             reading.load()  # a damaged line is the likelier cause
     causes = [*a.notes(), *b.notes()]
-    for longer, shorter in (a, b), (b, a):
-        if (table := longer.table) and shorter.shape and table.rows > shorter.shape[0]:
-            flag = table.flags.spell("header", table.first.number)
-            causes.append(f"if line {table.first.number} of {table.path.name} is a header, pass {flag}")
-        if (
-            (table := shorter.table)
-            and longer.shape[:1] > (table.rows,)
-            and any(map(is_value, table.outline.names))
-        ):
-            causes.append(
-                f"if line {table.header} of {table.path.name} is a row, pass {table.flags.spell('header', 0)}"
-            )
+    for this, other in (a, b), (b, a):
+        if (table := this.table) and other.shape:
+            name, spell = table.path.name, table.flags.spell
+            if table.rows > other.shape[0]:
+                line = table.first.number
+                causes.append(f"if line {line} of {name} is a header, pass {spell('header', line)}")
+            elif any(map(is_value, table.outline.names)):
+                causes.append(f"if line {table.header} of {name} is a row, pass {spell('header', 0)}")
     if a.table or b.table:
         causes.append("a blank line or an empty first cell is not a zero, so write 0")
     return InputError(

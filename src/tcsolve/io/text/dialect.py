@@ -1,6 +1,7 @@
 """Which character separates the cells, and which one marks the decimals."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,6 +23,14 @@ class Dialect(NamedTuple):
     decimal: Decimal | None = None  # None leaves it to `find_decimal`
 
 
+# What the only comma of a line can be: the value of --decimal that says so, and its description.
+COMMAS = {
+    Dialect(",", "point"): ("point", "a delimiter"),
+    Dialect(BLANKS, "comma"): ("comma", "a decimal mark"),
+    Dialect(BLANKS, "point"): ("thousands", "a mark of thousands"),
+}
+
+
 def split(text: str, delimiter: str) -> list[str]:
     if delimiter == BLANKS:
         text = text.replace("\t", " ").strip().rstrip("; ")
@@ -30,21 +39,24 @@ def split(text: str, delimiter: str) -> list[str]:
 
 
 def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[Dialect]:
-    """Return the dialect of the first lines, or two if a comma may be a delimiter or a decimal mark."""
+    """Return the dialect of the first lines, or several if a comma may be part of a number."""
     *above, last = head
     below_header = (line for line in above if line.number > (flags.header or 0))
     sample = [*(line.text for line in below_header if _ONLY_NUMBERS.fullmatch(line.text)), last.text]
     delimiter = _find_delimiter(sample[-20:])
     are_grouped = delimiter == "," and all(parse(text.strip(), "point") is not None for text in sample)
-    if are_grouped and any("," not in text or re.search(r",0\d", text) for text in sample):
-        return [Dialect(BLANKS)]  # 1,034 and 950 are no pairs
     are_pairs = delimiter == "," and all(map(_ONE_COMMA.fullmatch, sample))
-    if not are_pairs and not (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text)):
+    may_be_mark = are_pairs or (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text))
+    if not (are_grouped or may_be_mark):
         return [Dialect(delimiter)]
+    if are_grouped and (
+        flags.thousands or any("," not in text or re.search(r",0\d", text) for text in sample)
+    ):
+        return [Dialect(BLANKS)]  # 1,034 and 950 are no pairs
 
-    as_delimiter, as_mark = Dialect(",", "point"), Dialect(BLANKS, "comma")
+    as_delimiter, as_mark, _ = COMMAS
     if flags.decimal:
-        return [as_mark if flags.decimal == "comma" else as_delimiter]
+        return [as_mark if flags.decimal == "comma" and may_be_mark else as_delimiter]
     a_has_commas = flags.role == "A" or (of_a is not None and of_a.delimiter == ",")
     has_whole_number = not all("," in text for text in sample)
     has_one_name = any(re.fullmatch(r'"[^",]*"', line.text) for line in above)  # from R's write.csv2
@@ -56,8 +68,9 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
         return [as_delimiter]
     # Two such lines are a square matrix in A. In b they are one only if it is diagonal, as the identity is.
     is_diagonal = a_has_commas and re.fullmatch(r"\S*[1-9]0*,0 0,\d+", " ".join(sample))
-    is_matrix = are_pairs and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal)
-    return [as_delimiter] if is_matrix else [as_delimiter, as_mark]
+    if delimiter == "," and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal):
+        return [as_delimiter]
+    return list(itertools.compress(COMMAS, (True, may_be_mark, are_grouped)))
 
 
 def _is_header(text: str, commas: int) -> bool:

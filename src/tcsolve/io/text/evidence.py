@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tcsolve.io.text.lines import Line
 from tcsolve.io.text.numbers import is_value
 
-INDEX_NAME = re.compile(r"index|idx|id|node|row|level_\d|rownames?", re.IGNORECASE)
+INDEX_NAME = re.compile(r"index|idx|id|no\.|nr\.?|node|row|level_\d|rownames?", re.IGNORECASE)
 _DATE = r"\d+([-/.])\d+\1\d+|\d{4}(-\d\d$|Q\d)|\d+:\d\d|\d+ days"
 _WORD = re.compile(rf"{_DATE}|(?!(?:true|false)$)\(?[^\W\d_]|\[\d+,\]", re.IGNORECASE)  # or R's [1,]
 _QUOTED_LABEL = re.compile(r'"\d+(\.\d+)?"[^"]*\d[^"]*')  # R's row name, beside numbers without quotes
@@ -60,6 +60,7 @@ def weigh_index(
     are_integers = all(map(str.isdecimal, column)) and len(set(column)) == len(column)
     origin = int(column[0]) if are_integers and _counts(column, int(column[0])) else None
     is_long_run = origin is not None and len(rows) > 2
+    steps = {int(lower) - int(upper) for upper, lower in itertools.pairwise(column)} if are_integers else {0}
     is_apart = are_integers and _are_spelt_apart(column, entries)
     is_beside_floats = is_apart and _show_floats(entries, len(rows) > 2)
     is_square, is_square_without = (width - words - skipped == rows_of_a for skipped in (0, 1))
@@ -80,7 +81,9 @@ def weigh_index(
         all(_QUOTED_LABEL.fullmatch(row.text) for row in rows),
         _are_default_names(short),
         bool(short) and is_long_run and is_square_without,
-        has_index_name and origin in (0, 1),
+        origin in (0, 1) and has_index_name,
+        origin in (0, 1) and is_beside_floats and is_square_without,
+        origin in (0, 1) and is_long_run and is_apart and not rows_of_a and _show_floats(entries, False),
     )
     if proposed < width and ((has_corner and any(corner_proofs)) or any(other_proofs)):
         return _after_words(rows, proposed), _after_words(rows, proposed) + 1, Evidence.NONE
@@ -91,7 +94,9 @@ def weigh_index(
     is_headed = bool(names or short)
     signs = (origin == 0) + is_long_run + is_headed if is_square else 2 * (origin in (0, 1) or is_long_run)
     suspicions = (
-        origin is not None and signs >= 2 and (len(rows) > 1 or origin == 0),
+        origin is not None and signs >= 2 and (rows_of_a != 1 or origin == 0),
+        len(rows) > 2 and min(steps) > 0 and is_square_without,
+        len(rows) > 2 and min(steps) > 1 and [*map(str, steps)] == column[:1],  # 10, 20, 30
         has_index_name,
         bool(short) and not (has_blanks and is_square),  # or else it is a title of as many words
         is_headed and is_square_without,

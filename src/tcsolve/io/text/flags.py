@@ -12,7 +12,7 @@ Decimal = Literal["point", "comma"]
 TEXT_OPTIONS = {
     "header": (r"\d+", "the number of the header's last line, or 0"),
     "index": (r"\d+|by-label|by-position", "a number of columns, by-label or by-position"),
-    "decimal": ("point|comma", "point or comma"),
+    "decimal": ("point|comma|thousands", "point, comma or thousands"),
 }
 
 
@@ -24,6 +24,7 @@ class Flags:
     header: int | None = None
     index: int | None = None
     decimal: Decimal | None = None
+    thousands: bool = False  # commas that could be delimiters separate thousands
     pairing: Literal["by-label", "by-position"] | None = None
 
     def spell(self, flag: str, value: object) -> str:
@@ -43,4 +44,6 @@ def flags_for(role: Role, options: Mapping[str, Any]) -> Flags:
                 given["pairing"] = value
             elif file is None or file.lower() == role.lower():
                 given[flag] = int(value) if value.isdecimal() else value
+    if given.get("decimal") == "thousands":
+        given |= {"decimal": "point", "thousands": True}
     return Flags(role, **given)

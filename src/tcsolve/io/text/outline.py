@@ -44,17 +44,15 @@ def find_outline(
     entries = [column for column, cell in enumerate(last.cells) if is_value(cell)]
     start, remarks = max(entries[0], flags.index or 0), last.length - entries[-1] - 1
     rows = [line for line in lines if line is last or _is_row(line, start, remarks, last.length)]
+    if len(rows) > 1 and rows[0].cells[0][:1].isalpha() and not rows[1].text.startswith(" "):
+        is_title = lines[lines.index(rows[0]) + 1].text.startswith(" ")  # "Case 1" above a printed header
+        rows = rows[is_title:]
     stop = max(statistics.multimode(row.length for row in rows))
     margin = min(row.indent for row in rows)
     upper = next((line for line in reversed(lines) if line.number < rows[0].number), last)
+    is_header = upper.length > upper.indent + 1 and not any(map(is_value, upper.cells))
     for column, (name, cell) in enumerate(zip(upper.cells, last.cells, strict=False)):
-        if (
-            name
-            and not cell
-            and not any(map(is_value, upper.cells))
-            and not margin <= column < stop
-            and upper.length > upper.indent + 1
-        ):
+        if is_header and name and not cell and not margin <= column < stop:
             advice = f"if line {upper.number} is a title, pass {flags.spell('header', upper.number)}"
             raise last.error(f"the cell under {name!r} is empty; {advice}", column + 1)
 

@@ -45,7 +45,7 @@ def find_alignment(head: list[Line]) -> Alignment | None:
 def with_corner(line: Line, row: Line) -> Line:
     """Restore the empty cells of an indented header. In ``to_csv(sep=" ")``, every space ends one."""
     missing = len(row.cells) - len(line.cells)
-    is_corner = _indent(line) == missing or (_indent(line) and missing == 1 and row.cells[0].isdecimal())
+    is_corner = _indent(line) == missing <= 3 or (_indent(line) and missing == 1 and row.cells[0].isdecimal())
     return line._replace(cells=[""] * missing + list(line.cells)) if is_corner and not _indent(row) else line
 
 
