@@ -43,7 +43,7 @@ def run_batch(jobs: Path, results: Path, mpi: bool, progress: bool) -> Exit:
         hand = _deal([entry for entry, is_done in zip(entries, holds, strict=True) if not is_done], ranks)
         ranks.bind_gpu()
         with ranks.together():  # the results stay locked until every rank has stopped
-            mine = _work(hand, len(entries), jobs_file, ranks, results, progress and ranks.size == 1)
+            mine = _work(hand, ranks, len(entries), jobs_file, results, progress and ranks.size == 1)
         statuses = Counter(itertools.chain([str(r["status"]) for r in finished], *ranks.allgather(mine)))
         if ranks.is_root:
             counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
@@ -113,7 +113,7 @@ def _cost(group: Group) -> int:
 
 
 def _work(
-    hand: list[Group], total: int, jobs_file: str, ranks: Ranks, results: Path, progress: bool
+    hand: list[Group], ranks: Ranks, total: int, jobs_file: str, results: Path, progress: bool
 ) -> list[str]:
     """Run and record this rank's jobs, and return their statuses."""
     statuses: list[str] = []
