@@ -63,14 +63,24 @@ def _count_above(s: Array, ratio: float) -> int:
     return int((s > ratio * s[0]).sum())
 
 
-def _equilibrate(a: Matrix, axes: tuple[int, int]) -> tuple[Array, float]:
-    """Return A scaled along both `axes` in turn, and the most that a ratio of singular values can gain."""
-    scaled, gain = _on_the_host(tall(a), double(a.dtype)), 1.0
+def _equilibrate(a: Matrix, axes: tuple[int, int]) -> Array:
+    """Return A, scaled by powers of two along both `axes` in turn."""
+    scaled = _on_the_host(tall(a), double(a.dtype))
     for axis in axes:
-        sizes = abs(scaled).max(axis=axis, keepdims=True)
-        gain *= np.ldexp(1.0, np.ptp(np.frexp(sizes[sizes > 0])[1]))
-        scaled = _normalized(scaled, sizes)
-    return scaled, gain
+        scaled = _normalized(scaled, abs(scaled).max(axis=axis, keepdims=True))
+    return scaled
+
+
+def _bound_gain(a: Matrix) -> float:
+    """Return the most that a ratio of singular values can gain by equilibration, in either order."""
+    sizes = np.abs(_on_the_host(tall(a), double(a.dtype)).T, order="C")  # NumPy reduces long rows fastest
+    gains = []
+    for axis in (0, 1):
+        first = sizes.max(axis=axis, keepdims=True)
+        first[first == 0] = first.max()
+        second = (sizes / first).max(axis=1 - axis)
+        gains.append(first.max() / first.min() / second[second > 0].min())
+    return 4 * float(max(gains))  # each scale is rounded to a power of two
 
 
 class SVD:
@@ -101,13 +111,12 @@ class SVD:
         """
         if rank in (0, len(s)):
             return rank
-        # Scaling the columns first can hide light rows, and scaling the rows first can hide small columns.
-        orders = (0, 1), (1, 0)
-        self._gain = self._gain or max(_equilibrate(a, axes)[1] for axes in orders)
+        self._gain = self._gain or _bound_gain(a)
         if not self._gain * (s[rank] / s[0] + U) > cutoff:
             return rank
+        # Scaling the columns first can hide light rows, and scaling the rows first can hide small columns.
         self._scaled_values = self._scaled_values or [
-            svdvals(_equilibrate(a, axes)[0], check_finite=False) for axes in orders
+            svdvals(_equilibrate(a, axes), check_finite=False) for axes in ((0, 1), (1, 0))
         ]
         return max(_count_above(values, cutoff) for values in self._scaled_values)
 
