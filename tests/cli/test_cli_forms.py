@@ -42,6 +42,14 @@ SPELLINGS = [
     repr,
     lambda value: f"{value:.16E}".replace("E", "D"),
     lambda value: f"{value:.17g}".replace("-", "−"),
+    lambda value: f"{value:.16E}".replace("E+", "+0").replace("E-", "-0"),  # as Fortran writes 1.0-100
+    lambda value: f"{value:,}",
+]
+COMPLEX_SPELLINGS = [
+    repr,
+    "{:.17g}".format,
+    lambda z: f"{z.real!r} {'-' if z.imag < 0 else '+'} {abs(z.imag):.17f}i",
+    lambda z: f"({z.real:.17E},{z.imag:.17E})",
 ]
 PACKERS = [bytes] * 9 + [gzip.compress, bz2.compress, lzma.compress]
 
@@ -53,11 +61,12 @@ class Written(NamedTuple):
 
 
 def numbers(rng, shape):
-    kind = rng.choice(["whole", "whole", "natural", "quarters", "floats", "complex"])
+    kind = rng.choice(["whole", "whole", "natural", "quarters", "floats", "large", "complex"])
     generator = np.random.default_rng(rng.getrandbits(32))
     whole = generator.integers(0 if kind == "natural" else -5, 10, shape).astype(float)
-    noise = generator.standard_normal(shape)
-    return {"quarters": whole / 4, "floats": noise, "complex": whole + 1j * noise}.get(kind, whole)
+    noise = generator.standard_normal(shape).round(9)
+    others = {"quarters": whole / 4, "floats": noise, "large": 987.25 * whole, "complex": whole + 1j * noise}
+    return others.get(kind, whole)
 
 
 def write(rng, values, labelled):
@@ -65,9 +74,21 @@ def write(rng, values, labelled):
     rows, columns = values.shape
     delimiter = rng.choice(",,,;;\t\t  |")
     decimal = "comma" if delimiter != "," and values.dtype == float and rng.random() < 0.3 else "point"
-    spell = rng.choice(SPELLINGS) if values.dtype == float else rng.choice([repr, "{:.17g}".format])
-    mark = "," if decimal == "comma" else "."
-    table = [[spell(value).replace(".", mark) for value in row] for row in values.tolist()]
+    spell = rng.choice(SPELLINGS if values.dtype == float else COMPLEX_SPELLINGS)
+    marks = str.maketrans(".,", ",.") if decimal == "comma" else {}
+    table = [[spell(value).translate(marks) for value in row] for row in values.tolist()]
+    if decimal == "point" and columns == 1 and any(re.search(r"\d,\d{3}\.", row[0]) for row in table):
+        decimal = "thousands"
+    is_quoted, padding = rng.random() < 0.05, 26 * (rng.random() < 0.1)
+    table = [
+        [
+            f'"{cell}"'
+            if is_quoted or (delimiter == "," and re.search(r"\d,\d{3}\b", cell))
+            else cell.rjust(padding)
+            for cell in row
+        ]
+        for row in table
+    ]
     header = HEADERS[rng.choice(list(HEADERS))](columns) if rng.random() < 0.4 else None
     index = (
         rng.choice([labelled, "from 0"] if labelled != "filtered" else [labelled])
@@ -92,8 +113,10 @@ def write(rng, values, labelled):
         above.insert(bool(above), rng.choice(["# made on 3 May", "% 4,1", "! 2 2", "// in kN"]))
     last = max((i for i, line in enumerate(above, 1) if re.match(r"(?![#%!/]|sep=).", line)), default=0)
     end = delimiter if rng.random() < 0.1 else ""
-    text = "".join(f"{line}\n" for line in above + [delimiter.join(row) + end for row in table])
+    below = [delimiter * columns] * (rng.random() < 0.1)
+    text = "".join(f"{line}\n" for line in above + [delimiter.join(row) + end for row in table] + below)
     encodings = ["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-32"] + ["cp1252"] * ("−" not in text)
+    encodings += ["utf-16-le"] * (len(text) > 20)  # without a mark, a few bytes could be anything
     data = text.replace("\n", rng.choice(["\n", "\n", "\r\n", "\r"])).encode(rng.choice(encodings))
     return Written(
         rng.choice(PACKERS)(data), text, {"header": last, "index": int(bool(index)), "decimal": decimal}

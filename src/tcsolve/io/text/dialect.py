@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from tcsolve.io.text.flags import Decimal, Flags
 from tcsolve.io.text.lines import Line
@@ -13,7 +13,6 @@ from tcsolve.io.text.numbers import is_value, parse
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 
 _ONLY_NUMBERS = re.compile(r"(?=.*\d)[\d\s,;|\"'.()+\-−eEdDij]+")
-_ONE_COMMA = re.compile(r"\s*[+\-−]?\d+(,\d+)?([eEdD][+-]?\d+)?[;\s]*")
 _LABEL_AND_ONE_COMMA = re.compile(r"[^\W\d][^,]*(?<! ) \d+,\S+")  # site 1,5
 _NO_PAIR_OF_INTEGERS = re.compile(r"^\s*[-−]0,|,0\d|,\d{10}|;")
 
@@ -44,9 +43,10 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     below_header = (line for line in above if line.number > (flags.header or 0))
     sample = [*(line.text for line in below_header if _ONLY_NUMBERS.fullmatch(line.text)), last.text]
     delimiter = _find_delimiter(sample[-20:])
-    are_grouped = delimiter == "," and all(parse(text.strip(), "point") is not None for text in sample)
-    are_pairs = delimiter == "," and all(map(_ONE_COMMA.fullmatch, sample))
-    may_be_mark = are_pairs or (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text))
+    are_grouped, are_fractions = (
+        delimiter == "," and _is_one_column(sample, mark) for mark in get_args(Decimal)
+    )
+    may_be_mark = are_fractions or (delimiter == BLANKS and _LABEL_AND_ONE_COMMA.fullmatch(last.text))
     if not (are_grouped or may_be_mark):
         return [Dialect(delimiter)]
     if are_grouped and (
@@ -61,7 +61,7 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     has_whole_number = not all("," in text for text in sample)
     has_one_name = any(re.fullmatch(r'"[^",]*"', line.text) for line in above)  # from R's write.csv2
     shows_fractions = any(map(_NO_PAIR_OF_INTEGERS.search, sample)) or (has_whole_number and not a_has_commas)
-    if are_pairs and (has_one_name or shows_fractions):
+    if are_fractions and (has_one_name or shows_fractions):
         return [Dialect(BLANKS)]
     has_header = any(_is_header(line.text, max(1, last.text.count(","))) for line in above)
     if has_header and not (of_a and of_a.decimal == "comma"):
@@ -71,6 +71,10 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     if delimiter == "," and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal):
         return [as_delimiter]
     return list(itertools.compress(COMMAS, (True, may_be_mark, are_grouped)))
+
+
+def _is_one_column(sample: list[str], decimal: Decimal) -> bool:
+    return all(parse(text.strip("; \t"), decimal) is not None and text[0] != "," for text in sample)
 
 
 def _is_header(text: str, commas: int) -> bool:
