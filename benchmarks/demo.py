@@ -10,7 +10,7 @@ from harness.residuals import backward_error
 
 import tcsolve
 from tcsolve import gallery
-from tcsolve.calibration.timing import plain, race
+from tcsolve.cli.tune.timing import plain, race
 from tcsolve.device import CPU, Device
 
 _COLUMNS = [("call", "solver", ""), *output.TIME, ("speedup", "speedup", ".2f"), output.ACCURACY[0]]

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 import tcsolve
 from tcsolve import mpi
-from tcsolve.calibration.timing import plain, race
+from tcsolve.cli.tune.timing import plain, race
 from tcsolve.device import CPU, Device
 
 _COLUMNS = [

@@ -11,7 +11,7 @@ from harness.reports import summary
 from harness.residuals import backward_error
 
 import tcsolve
-from tcsolve.calibration.timing import Timing, timed
+from tcsolve.cli.tune.timing import Timing, timed
 from tcsolve.device import CPU
 
 _COLUMNS = [

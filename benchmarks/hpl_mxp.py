@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 import tcsolve
 from tcsolve import mpi
-from tcsolve.calibration.timing import measure, plain
+from tcsolve.cli.tune.timing import measure, plain
 from tcsolve.device import CPU, Device, to_host
 
 LIMIT = 16  # of the scaled residual

@@ -19,7 +19,7 @@ from harness.cases import MATRICES, Case
 from harness.output import Row
 
 import tcsolve
-from tcsolve.calibration.systems import LARGEST_ORDER, low_ladder, make_room
+from tcsolve.cli.tune.systems import LARGEST_ORDER, low_ladder, make_room
 from tcsolve.device import Device, gpu
 from tcsolve.device.cuda import launch
 from tcsolve.device.cuda.libraries import Handles

@@ -15,10 +15,10 @@ from harness.residuals import backward_error
 from harness.stages import SKIPPED
 
 import tcsolve
-from tcsolve.calibration.systems import low_ladder
-from tcsolve.calibration.timing import timed
-from tcsolve.capacity import survey
+from tcsolve.cli.tune.systems import low_ladder
+from tcsolve.cli.tune.timing import timed
 from tcsolve.device import CPU, gpu
+from tcsolve.driver.capacity import survey
 from tcsolve.precision import U
 
 _COLUMNS = [

@@ -12,7 +12,7 @@ from harness.output import Row
 from harness.residuals import backward_error
 
 import tcsolve
-from tcsolve.calibration.timing import plain, race
+from tcsolve.cli.tune.timing import plain, race
 from tcsolve.device import CPU
 
 _COLUMNS = [

@@ -11,7 +11,7 @@ import numpy as np
 from harness import output
 from harness.arguments import add_device, parser_for, positive
 
-from tcsolve.calibration.timing import Contender, plain, race
+from tcsolve.cli.tune.timing import Contender, plain, race
 from tcsolve.device import Device
 from tcsolve.device.cuda import upload
 from tcsolve.device.layout import spans

@@ -84,6 +84,20 @@ def reuse(a, b, transposed=False, cond=None, **options):
         return [*steps, solver.aspreconditioner().shape]
 
 
+def kept_factors(a, b, transposed=False, check_finite=True, assume_a=None, lower=False):
+    """Use SciPy's pairs and a solver with the default options, and then again when they are warm."""
+    if assume_a == "pos":
+        factored = tcsolve.cho_factor(a, lower)
+        steps = [tcsolve.cho_solve(factored, sides) for sides in (b, b, b * 1j)]
+    else:
+        factored = tcsolve.lu_factor(a, check_finite=check_finite)
+        steps = [tcsolve.lu_solve(factored, b, trans) for trans in (0, 0, 1, 2)]
+    steps.append(tuple(factored.slogdet()))
+    solver = tcsolve.factorize(a, check_finite=check_finite, assume_a=assume_a, lower=lower)
+    steps += [solver.solve(b), solver.solve(b), solver.solve(b, "T"), solver.solve(b, refine="none")]
+    return [*steps, solver.solve_with_report(b), tuple(solver.slogdet())]
+
+
 def precondition(a, b, **options):
     return tcsolve.factorize(a, **options).aspreconditioner() @ b
 
@@ -134,6 +148,9 @@ def cases_of_one_process(put, large):
         ):
             yield f"{call.__name__}, a batch, {name}", partial(call, put(a), sides, **options)
     yield "a preconditioner", partial(precondition, put(stack[0]), put(b[0]), precision="fp16")
+    for name, a, arguments in square_systems(40):
+        yield f"kept factors, {name}", partial(kept_factors, put(a), normal(40, dtype=a.dtype), **arguments)
+    yield "a batch, positive", partial(tcsolve.solve_with_report, put(stack @ stack.swapaxes(1, 2)), b)
     a = normal(large, large)
     for name, matrix in (("gaussian", a), ("positive", a @ a.T), ("dominant", a + large * np.eye(large))):
         yield f"large, {name}", partial(reuse, put(matrix), normal(large, large // 6))
@@ -178,7 +195,7 @@ def record(call, ledger):
             result = [repr(error), getattr(error, "x", None), getattr(error, "report", None)]
     data = {"result": plain(result), "warnings": [repr(warning.message) for warning in caught]}
     if counts is not None:
-        names = {field.name for field in dataclasses.fields(counts)} - {"log", "base_bytes"}
+        names = {field.name for field in dataclasses.fields(counts)} - {"log", "trace", "reads", "base_bytes"}
         data["counts"] = {name: getattr(counts, name) for name in names}
     return data
 

@@ -12,7 +12,7 @@ from harness.cases import Case
 from harness.output import Row
 from harness.reports import summary
 from harness.residuals import backward_error
-from tcsolve.calibration.timing import Timing, plain, race
+from tcsolve.cli.tune.timing import Timing, plain, race
 from tcsolve.device import Device
 
 AUTO = "tcsolve"

@@ -7,7 +7,7 @@ import scipy.linalg
 from scipy.linalg import lapack
 
 from harness.answer import Answer
-from tcsolve.calibration.timing import Call, Contender, plain
+from tcsolve.cli.tune.timing import Call, Contender, plain
 from tcsolve.device.cpu import fortran
 
 

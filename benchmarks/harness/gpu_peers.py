@@ -7,7 +7,7 @@ import numpy as np
 
 from harness import irs
 from harness.answer import Answer
-from tcsolve.calibration.timing import Call, Contender, plain
+from tcsolve.cli.tune.timing import Call, Contender, plain
 from tcsolve.device import load_cupy
 from tcsolve.device.cuda.toolkit import binding
 

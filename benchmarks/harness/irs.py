@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.answer import Answer
-from tcsolve.calibration.timing import Call
+from tcsolve.cli.tune.timing import Call
 from tcsolve.device import load_cupy
 
 # cusolverPrecType_t and cusolverIRSRefinement_t

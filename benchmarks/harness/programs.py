@@ -7,7 +7,7 @@ import numpy as np
 
 from harness import output
 from harness.arguments import parser_for, positive
-from tcsolve.calibration.timing import plain, race
+from tcsolve.cli.tune.timing import plain, race
 from tcsolve.device import CPU
 
 _COLUMNS = [

@@ -15,7 +15,7 @@ from harness.output import Row
 from harness.reports import summary
 from harness.residuals import products
 from tcsolve import Report, mpi
-from tcsolve.calibration.timing import Wait
+from tcsolve.cli.tune.timing import Wait
 from tcsolve.device import CPU, Device, gpu, to_host
 from tcsolve.mpi.runtime import gpu_for, load_mpi, locate_on_node
 from tcsolve.precision import PRECISIONS

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness import ranks
 from tcsolve import mpi
-from tcsolve.calibration.timing import Call, timed
+from tcsolve.cli.tune.timing import Call, timed
 from tcsolve.device import CPU
 
 Layout = tuple[tuple[int, int], int]  # the grid and the block size

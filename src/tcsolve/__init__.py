@@ -7,7 +7,11 @@ the public interface. Every other module is private.
 import sys
 
 from tcsolve import gallery, mpi, plots
-from tcsolve.api import lstsq, lstsq_with_report, solve, solve_with_report
+from tcsolve.api.factored import Factored
+from tcsolve.api.gradients.graph_breaks import break_graphs_at
+from tcsolve.api.pairs import cho_factor, cho_solve, lu_factor, lu_solve
+from tcsolve.api.reuse import factorize, load
+from tcsolve.api.solving import lstsq, lstsq_with_report, solve, solve_with_report
 from tcsolve.errors import (
     ConvergenceError,
     DeviceUnavailableError,
@@ -15,11 +19,7 @@ from tcsolve.errors import (
     ScalingWarning,
     SingularMatrixError,
 )
-from tcsolve.factored import Factored
-from tcsolve.gradients.graph_breaks import break_graphs_at
-from tcsolve.pairs import cho_factor, cho_solve, lu_factor, lu_solve
 from tcsolve.report import Attempt, Report, Status
-from tcsolve.reuse import factorize, load
 from tcsolve.solver import Solver
 from tcsolve.studies.sweep import study
 

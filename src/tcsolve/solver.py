@@ -14,31 +14,31 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, device_of, load_cupy
-from tcsolve.direct.reused import solve_again
-from tcsolve.dispatch import Answer, answer, unwrap_to_keep
 from tcsolve.driver.agreement import agree_on_problem
 from tcsolve.driver.determinant import find_determinant
+from tcsolve.driver.dispatch import Answer, answer, unwrap_to_keep
+from tcsolve.driver.groups import answer_in_groups
 from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.placement import Handover, Keep
-from tcsolve.driver.problem import Problem
+from tcsolve.driver.reused import solve_again
+from tcsolve.driver.routes import detect_structure
 from tcsolve.driver.steps import Factorization
 from tcsolve.errors import not_finite, warn_caller
 from tcsolve.factors.determinant import Determinant
-from tcsolve.groups import answer_in_groups
-from tcsolve.inputs.interop import Restore, restore_like, sample_of
-from tcsolve.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
-from tcsolve.inputs.validation import result_dtype
+from tcsolve.io.saved.archive import Reader
+from tcsolve.io.saved.factors import resume
+from tcsolve.io.saved.reading import LayOut, read_matrix
+from tcsolve.io.saved.writing import replacing_on_root, write_solver
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import identify, unwrap_operand
+from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
+from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
+from tcsolve.matrix.inputs.validation import result_dtype
+from tcsolve.matrix.problem import Problem
 from tcsolve.options import Refine, Settings, override, require_atol, require_one_of
 from tcsolve.progress import observing
 from tcsolve.report import Report
-from tcsolve.routes import detect_structure
-from tcsolve.saved.archive import Reader
-from tcsolve.saved.factors import resume
-from tcsolve.saved.reading import LayOut, read_matrix
-from tcsolve.saved.writing import replacing_on_root, write_solver
 
 _TRANS = get_args(Trans)
 _CLOSED = "this solver is closed; call factorize again"
@@ -333,7 +333,7 @@ class Solver:
             stored_maxima = self._check_successor(matrix)
             request, legacy, handover = self._request, None, Handover(stored_maxima)
             if self._ladder:
-                request, legacy = self._ladder.expect_of_next(request), self._ladder.bequeath()
+                request, legacy = self._ladder.expect_of_next(request), self._ladder.factors_for_reuse()
             if legacy:
                 handover = Handover(stored_maxima, legacy.method.device, legacy.factors.factors.nbytes)
             self._ladder, self._refusal = None, _EMPTIED  # the old matrix makes room for the new

@@ -236,7 +236,7 @@ def svds(monkeypatch):
     for name in "svd", "svdvals", "lstsq":
         function = getattr(scipy.linalg, name)
         counted = lambda *given, f=function, **options: made.append(f) or f(*given, **options)  # noqa: E731
-        monkeypatch.setattr(f"tcsolve.driver.rank.{name}", counted)
+        monkeypatch.setattr(f"tcsolve.refinement.rank.{name}", counted)
     return made
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support import U, assert_contract, geometric, host, normal, omega, relative_error, wilkinson
 
 import tcsolve
-from tcsolve import routes
 from tcsolve.device.profile import TABLE
-from tcsolve.driver.account import Account
+from tcsolve.driver import routes
+from tcsolve.driver.account import ReuseCost
 from tcsolve.driver.cost import Cost
 from tcsolve.precision import FP64
 
@@ -57,7 +57,7 @@ def test_solves_is_a_count(solves):
 def test_without_room_for_fp64_the_low_precision_goes_on(monkeypatch, two_cores):
     a, b = normal(1500, 1500), normal(1500)
     solver = tcsolve.factorize(a, device="cpu")
-    solver._ladder.account = Account(refining=1e3)
+    solver._ladder.account = ReuseCost(refining=1e3)
     monkeypatch.setattr(solver._ladder.planner.placement, "find_room", lambda strategy: None)
     x, report = solver.solve_with_report(b)
     assert report.precision == "fp32"
@@ -68,7 +68,7 @@ def test_waiting_costs_at_most_twice_the_better_choice():
     cost = Cost(TABLE["a100"], (20000, 20000))
     each, price = cost.application(), cost.factorization(FP64)
     for solves in (1, 3, 10, 30, 100, 1000):
-        account, spent, has_moved = Account(), 0.0, False
+        account, spent, has_moved = ReuseCost(), 0.0, False
         for _ in range(solves):
             if not has_moved and account.has_paid_for(cost, FP64, FP64):
                 spent, has_moved = spent + price, True

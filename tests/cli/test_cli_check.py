@@ -60,7 +60,7 @@ def test_a_missing_device_is_explained(shell, command):
     assert "--device must be" in shell.error(command, "--device", "gpu", status=2)
 
 
-FEW_CASES = """from tcsolve.cli import check
+FEW_CASES = """from tcsolve.cli.check import command as check
 every = check.local_cases
 check.local_cases = lambda formats: [c for c in every(formats) if c.precision == "fp16"][:1]"""
 

@@ -50,12 +50,12 @@ def test_a_large_b_is_whole_on_no_rank_but_one_that_has_to_read_or_write_it(shel
     np.savez(shell / "b.npz", side)
     with h5py.File(shell / "b.h5", "w") as file:
         file["b"] = side
-    code = """import tcsolve.api, tcsolve.cli
-solve = tcsolve.api._solve
+    code = """import tcsolve.api.solving, tcsolve.cli
+solve = tcsolve.api.solving._solve
 def watched(a, b, *others, **options):
     assert b.local.size == 64 * 1024
     return solve(a, b, *others, **options)
-tcsolve.api._solve = watched
+tcsolve.api.solving._solve = watched
 tcsolve.cli.main()"""
     arguments = "solve", "a.npy", b, "-o", x, "--report", "report.json", "--mpi", "--device", "cpu"
     shell.run(*arguments, ranks=2, program=(sys.executable, "-c", code))

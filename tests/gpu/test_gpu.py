@@ -26,7 +26,9 @@ pytestmark = pytest.mark.gpu
 def test_a_gaussian_system_needs_few_applications(cupy, name, most):
     a, b = normal(2048, 2048), normal(2048)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tcsolve.driver.diagnostics.Diagnostics.solve_roughly", lambda *_: _[-1])  # saves time
+        patch.setattr(
+            "tcsolve.refinement.diagnostics.Diagnostics.solve_roughly", lambda *_: _[-1]
+        )  # saves time
         x, report = tcsolve.solve_with_report(cupy.asarray(a), b, precision=name)
     assert_contract(a, x, b)
     assert report.iterations <= most

@@ -298,7 +298,7 @@ def applications(cupy, monkeypatch, a):
     """Return how many our leaf needs, and how many partial pivoting does. A climb counts as inf."""
     b, counts = normal(len(a)), {}
     # The report's estimates would only take time.
-    monkeypatch.setattr("tcsolve.driver.diagnostics.Diagnostics.solve_roughly", lambda *_: _[-1])
+    monkeypatch.setattr("tcsolve.refinement.diagnostics.Diagnostics.solve_roughly", lambda *_: _[-1])
     for own in (False, True):
         monkeypatch.setattr(gpu(), "profile", replace(gpu().profile, own_leaf=own))
         options = {"precision": ("fp16x3", "fp64"), "assume_a": "gen", "leaf": 256}

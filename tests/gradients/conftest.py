@@ -5,13 +5,13 @@ import weakref
 import numpy as np
 import pytest
 
+from tcsolve.api.gradients import tickets
+from tcsolve.api.gradients.factors import Factors
 from tcsolve.device.cuda.stacks import Factored
 from tcsolve.direct import lapack, stacks
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU
 from tcsolve.factors.qr import QR
-from tcsolve.gradients import tickets
-from tcsolve.gradients.factors import Factors
 
 
 @pytest.fixture

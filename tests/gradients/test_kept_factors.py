@@ -9,8 +9,8 @@ from scipy.linalg import LinAlgWarning
 from support import U, assert_contract, geometric, host, omega, wilkinson
 
 import tcsolve
-from tcsolve.gradients import Request, buffers, tickets
-from tcsolve.gradients.factors import Factors, solve_and_keep
+from tcsolve.api.gradients import Request, buffers, tickets
+from tcsolve.api.gradients.factors import Factors, solve_and_keep
 from tcsolve.matrix.structure import declared
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tcsolve.calibration import alternatives, payoff, timing
+from tcsolve.cli.tune import alternatives, payoff, timing
 from tcsolve.device import named
 
 

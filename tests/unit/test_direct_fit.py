@@ -6,7 +6,7 @@ import scipy.linalg
 from support import normal, relative_error
 
 import tcsolve
-from tcsolve.direct import fit
+from tcsolve.direct import lstsq as fit
 
 
 def small_problems():
@@ -23,7 +23,7 @@ def small_problems():
 @pytest.mark.parametrize(("a", "b"), [pytest.param(a, b, id=name) for name, a, b in small_problems()])
 def test_small_problems_stay_off_the_ladder(monkeypatch, a, b):
     exact = tcsolve.lstsq(a, b, residual="extended")[0]
-    monkeypatch.setattr("tcsolve.routes._solve_on", None)
+    monkeypatch.setattr("tcsolve.driver.routes._solve_on", None)
     x, report = tcsolve.lstsq_with_report(a, b)
     assert np.array_equal(x, tcsolve.lstsq(a, b)[0])
     assert report.converged

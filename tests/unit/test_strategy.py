@@ -9,12 +9,12 @@ from tcsolve import Status
 from tcsolve.device.profile import TABLE
 from tcsolve.driver.analysis import Analysis
 from tcsolve.driver.cost import Cost
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import Strategy, first_strategies, next_strategy
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.structured import Banded, Triangular
+from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
 from tcsolve.precision import FP16, FP16X3, FP32, FP64

@@ -8,12 +8,12 @@ import typer
 
 from tcsolve import __version__
 from tcsolve.cli.batch import run_batch
-from tcsolve.cli.check import run_check
+from tcsolve.cli.check.command import run_check
 from tcsolve.cli.display import show
 from tcsolve.cli.info import run_info
 from tcsolve.cli.jobs import OPTIONS, Job
 from tcsolve.cli.solve import run_solve
-from tcsolve.cli.tune import run_tune
+from tcsolve.cli.tune.command import run_tune
 from tcsolve.io.text.flags import TEXT_OPTIONS
 from tcsolve.options import Refine, Residual
 from tcsolve.precision import PRECISIONS

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
-from tcsolve import api, mpi
+from tcsolve import mpi
+from tcsolve.api import solving
+from tcsolve.api.reuse import unfactored
 from tcsolve.cli.display import activity, show_traceback, show_warning
 from tcsolve.cli.errors import CommandError, UsageError
 from tcsolve.cli.jobs import SOLVER_OPTIONS, SQUARE_OPTIONS, Job
@@ -23,7 +25,6 @@ from tcsolve.io.source import Source
 from tcsolve.io.system import Reading, choose, readings, require_matrix
 from tcsolve.io.writing import require_output
 from tcsolve.report import Report
-from tcsolve.reuse import unfactored
 from tcsolve.solver import Solver
 
 _ABOUT_THE_DATA = (RuntimeWarning, UserWarning)  # as opposed to deprecations and the like
@@ -120,9 +121,9 @@ def _solve(job: Job, a: Any, b: Any, record: Record, progress: bool) -> tuple[An
         found = a._solve(b, "T" if transposed else "N", **wanted, **job.select(*PER_SOLVE))
     elif record.problem == "square":
         lower, assume_a = given("lower", False), given("assume_a")
-        found = api._solve(a, b, lower, check_finite, assume_a, transposed, options, **wanted)
+        found = solving._solve(a, b, lower, check_finite, assume_a, transposed, options, **wanted)
     else:
-        found = api._lstsq(a, b, given("cond"), check_finite, None, options, **wanted)[0]
+        found = solving._lstsq(a, b, given("cond"), check_finite, None, options, **wanted)[0]
     return found.x, found.reports
 
 

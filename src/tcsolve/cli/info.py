@@ -4,10 +4,10 @@ from rich import box
 from rich.filesize import decimal
 from rich.table import Table
 
-from tcsolve.capacity import survey
 from tcsolve.cli.devices import missing_gpu, package_versions, settings_of
 from tcsolve.cli.display import show, show_pairs
 from tcsolve.device import named, profile_file
+from tcsolve.driver.capacity import survey
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.io.errors import explain
 from tcsolve.mpi.runtime import launched

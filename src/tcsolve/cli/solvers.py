@@ -12,10 +12,10 @@ from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Stamp
 from tcsolve.io.atomic import identity
 from tcsolve.io.errors import InputError
+from tcsolve.io.saved.archive import HEADER
 from tcsolve.io.source import Source
 from tcsolve.io.system import Reading
 from tcsolve.io.text.flags import flags_for
-from tcsolve.saved.archive import HEADER
 from tcsolve.solver import Solver
 
 PER_SOLVE = ("tol", "refine", "maxiter")

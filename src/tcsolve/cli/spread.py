@@ -13,7 +13,7 @@ from tcsolve import mpi
 from tcsolve.arrays import Array
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.ranks import Ranks
-from tcsolve.dispatch import guard_of
+from tcsolve.driver.dispatch import guard_of
 from tcsolve.io.hdf5 import open_dataset
 from tcsolve.io.reading import blamed_on, detect
 from tcsolve.io.source import Source

@@ -15,13 +15,13 @@ from tcsolve.device.layout import ceil_div, spans
 from tcsolve.direct import card_stack, checks
 from tcsolve.direct.card_stack import CardStack
 from tcsolve.direct.stacks import Checked, Stack, kind_of_host_stack
-from tcsolve.driver.problem import Problem
-from tcsolve.inputs.validation import result_dtype
+from tcsolve.matrix.inputs.validation import result_dtype
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.structure import Structure
 from tcsolve.precision import FP64, U, double, epsilon, is_single, native
 from tcsolve.refinement import backward_error as contract
 from tcsolve.report import Attempt, Status
-from tcsolve.solution import Accuracy, Solution
 
 log = logging.getLogger("tcsolve")
 # Two probes are both this nearly orthogonal to a given direction about once in 10,000, and three are less
@@ -57,7 +57,7 @@ class Solved(NamedTuple):
 
     x: Array
     steps: Array  # applications of the factors
-    is_sound: Array
+    accepted: Array
     history: Array | None = None  # the backward error after each step
 
 
@@ -111,12 +111,12 @@ class Batch:
         stack = kind(self._device, self._to_fp64(a), self._structure, self._transposed)
         b = self._to_fp64(b)
         solved = self._divide(stack, b) or self._solve(stack, b)
-        if not (self._wants_report and solved.is_sound.any()):
-            return solved.x, ~solved.is_sound, []
+        if not (self._wants_report and solved.accepted.any()):
+            return solved.x, ~solved.accepted, []
         # No wait on a GPU parts the factorization from what follows it.
         seconds = {"factor": time.perf_counter() - began} if self._device.is_gpu and len(b) == 1 else {}
         solutions, is_believed = self._describe(stack, b, solved, seconds)
-        return solved.x, ~(solved.is_sound & is_believed), solutions
+        return solved.x, ~(solved.accepted & is_believed), solutions
 
     def _divide(self, stack: Stack, b: Array) -> Solved | None:
         """Solve diagonal systems if their sizes alone show all of them to be harmless."""
@@ -138,17 +138,17 @@ class Batch:
         n, k = b.shape[1:]
         limit = checks.limit_for(n, k, self._dtype, FP64)
         checked = stack.solve_checked(b, limit, wants_sizes=is_single(self._dtype))
-        is_sound = checked.is_sound & self._judge_condition(stack, checked)
+        accepted = checked.accepted & self._judge_condition(stack, checked)
         if (sizes := checked.sizes) is not None:
-            is_sound &= ~contract.is_out_of_range(sizes, self._dtype, may_vanish=sizes == 0).any(axis=1)
-        return Solved(checked.x, checked.steps, is_sound, checked.history)
+            accepted &= ~contract.is_out_of_range(sizes, self._dtype, may_vanish=sizes == 0).any(axis=1)
+        return Solved(checked.x, checked.steps, accepted, checked.history)
 
     def _judge_condition(self, stack: Stack, checked: Checked) -> Array:
         """Return which matrices are well conditioned. Only those that the probes leave open are inverted."""
         norms, eps = checked.norms, epsilon(self._dtype)
         # ‖A⁻¹‖₁ ≤ √n ‖A⁻¹‖₂, which the solved probes bound
         inverse_norms = np.sqrt(checked.x.shape[1] * checked.squares) / _PROBES_MIN_COMPONENT
-        if len(unclear := np.flatnonzero(checked.is_sound & ~(norms * inverse_norms * eps < 1))):
+        if len(unclear := np.flatnonzero(checked.accepted & ~(norms * inverse_norms * eps < 1))):
             sizes = abs(stack.invert(unclear))
             inverse_norms[unclear] = self._device.to_host(checks.one_norms(sizes, stack.transposed))
         smallest, largest = checks.SAFE_RANGE[FP64.name]
@@ -172,7 +172,7 @@ class Batch:
                 "fp64", stack.method, device.name, Status.CONVERGED, steps, history, seconds.copy()
             )
             solutions.append(Solution(solved.x[i].T, [attempt], Accuracy(float(rcond), backward, forward)))
-        return solutions, solved.is_sound if stack.is_thorough else self._confirm(a, inverses, figures[1])
+        return solutions, solved.accepted if stack.is_thorough else self._confirm(a, inverses, figures[1])
 
     def _confirm(self, a: Array, inverses: Array, backward_errors: Array) -> Array:
         """Return for which systems a report shows nothing that the check of x could have missed."""

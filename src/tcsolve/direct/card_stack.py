@@ -91,12 +91,12 @@ class CardStack(Stack):
                 break
             figures[_SIZES] = 0
 
-        is_sound = is_stable & (history[-1] <= limit)
+        accepted = is_stable & (history[-1] <= limit)
         steps = 1 + (history[:-1] > limit).sum(axis=0)
         sizes = found[_SIZES].T if wants_sizes else None
         # The factors are those of a matrix within about u max |uᵢⱼ| of A, so growth could hide a singular A.
         norms = np.maximum(found[_NORMS], found[_LARGEST])
-        return Checked(x, steps, is_sound, norms, found[_SQUARES], sizes, history.T)
+        return Checked(x, steps, accepted, norms, found[_SQUARES], sizes, history.T)
 
 
 class _Transposes(Factored):

@@ -10,7 +10,7 @@ from tcsolve.direct.batch import Batch, Solved
 from tcsolve.direct.card_stack import KeptCardStack
 from tcsolve.direct.kept_stacks import kind_of_kept_stack
 from tcsolve.direct.stacks import Checked, Stack, kind_of_host_stack
-from tcsolve.driver.problem import Problem
+from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.structure import Structure
 
 
@@ -30,7 +30,7 @@ class _Part(Batch):
     def _judge_condition(self, stack: Stack, checked: Checked) -> Array:
         """Judge once, since that can take an inverse. A system that was in doubt then stays so."""
         if self._is_well_conditioned is None:
-            self._is_well_conditioned = checked.is_sound & super()._judge_condition(stack, checked)
+            self._is_well_conditioned = checked.accepted & super()._judge_condition(stack, checked)
         return self._is_well_conditioned
 
 
@@ -56,18 +56,18 @@ class KeptBatch:
         """Return the stack of x, and the systems that are left to be solved one at a time."""
         device = self._device
         count, n, k = b.shape
-        is_sound = np.zeros(count, bool)
+        accepted = np.zeros(count, bool)
         with device.active():
             x = device.xp.empty(b.shape, self._dtype)
             for span, part in self._parts:
-                is_sound[span] = True
+                accepted[span] = True
                 # The parts were sized for the first b, and this one may have far more columns.
                 for columns in spans(0, k, max(1, card_stack.ENTRIES // (n * (span.stop - span.start)))):
                     try:
                         solved = part.solve_again(b[span, :, columns], transposed)
                     except np.linalg.LinAlgError:
-                        is_sound[span] = False
+                        accepted[span] = False
                         break
                     x[span, :, columns] = device.to_dtype(solved.x, self._dtype)
-                    is_sound[span] &= solved.is_sound
-        return x, np.flatnonzero(~is_sound).tolist()
+                    accepted[span] &= solved.accepted
+        return x, np.flatnonzero(~accepted).tolist()

@@ -11,15 +11,15 @@ from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.direct import checks
 from tcsolve.direct.lapack import LapackSystem, lapack_system
-from tcsolve.driver.problem import Problem
 from tcsolve.errors import ill_conditioned
 from tcsolve.factors.determinant import Determinant
-from tcsolve.inputs.validation import require_finite
+from tcsolve.matrix.inputs.validation import require_finite
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import FP64, Precision, double, epsilon, is_single, native
 from tcsolve.refinement.backward_error import HARMFUL_GROWTH, is_out_of_range, unrefined_limit
 from tcsolve.report import Attempt, Status
-from tcsolve.solution import Accuracy, Solution
 
 log = logging.getLogger("tcsolve")
 LARGEST_ORDER = 2048  # its temporary copies, and the inverse that a report takes, stay small up to here

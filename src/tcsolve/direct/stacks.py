@@ -25,7 +25,7 @@ class Checked(NamedTuple):
 
     x: Array
     steps: Array  # applications of the factors
-    is_sound: Array  # whether nothing so far casts doubt on x
+    accepted: Array  # whether nothing so far casts doubt on x
     norms: Array  # the 1-norms of the matrices as the caller gave them, or more
     squares: Array  # ‖A⁻¹ G‖² in the Frobenius norm, for the Gaussian probes G
     sizes: Array | None  # the largest entry of each column of x
@@ -94,14 +94,14 @@ class HostStack(Stack):
             x_checked, b_checked = x[failing], b[failing]
             steps[failing] += 1
 
-        is_sound = np.ones(count, bool)
-        is_sound[failing] = False
+        accepted = np.ones(count, bool)
+        accepted[failing] = False
         if self.method == "lu":
             # Growth, which NumPy does not show, can hide a singular A. But then no y solves a probe.
             misses = self.multiply(both[..., k:]) - probes
-            is_sound &= np.einsum("sij,sij->s", misses, misses.conj()).real <= PROBE_FLOOR**2
+            accepted &= np.einsum("sij,sij->s", misses, misses.conj()).real <= PROBE_FLOOR**2
         squares = (abs(both[..., k:]) ** 2).sum(axis=(1, 2))
-        return Checked(x, steps, is_sound, self.norms(), squares, abs(x).max(axis=1) if wants_sizes else None)
+        return Checked(x, steps, accepted, self.norms(), squares, abs(x).max(axis=1) if wants_sizes else None)
 
     def _correct(self, left: "HostStack", which: Array, r: Array) -> Array:
         """Return A⁻¹ r for the systems at the indices `which`, whose matrices `left` holds."""

@@ -14,7 +14,7 @@ LEAST_BUDGET = 4  # applications. Even a matrix that has hardly moved needs abou
 
 
 @dataclass
-class Account:
+class ReuseCost:
     # With the present matrix:
     solves: int = 0
     columns: int = 0  # of all those solves
@@ -44,10 +44,10 @@ class Account:
         """Whether the present matrix cost more than the mean since the factorization, which then rises."""
         return self.earlier_matrices > 0 and self.refining > self.earlier_seconds / self.earlier_matrices
 
-    def carried_over(self, factorization: float) -> "Account":
+    def carried_over(self, factorization: float) -> "ReuseCost":
         """Return the account of the next matrix, if it keeps the factors, which cost so much."""
         seconds = (self.earlier_seconds if self.earlier_matrices else factorization) + self.refining
-        return Account(earlier_matrices=self.earlier_matrices + 1, earlier_seconds=seconds)
+        return ReuseCost(earlier_matrices=self.earlier_matrices + 1, earlier_seconds=seconds)
 
 
 def stale_budget(cost: Cost, precision: Precision, native: Precision) -> float:

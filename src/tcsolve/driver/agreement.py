@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tcsolve.driver.problem import Problem
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
 
 
 def agree_on_problem(a: Matrix, problem: Problem) -> Problem:

@@ -6,21 +6,21 @@ import numpy as np
 
 from tcsolve import errors
 from tcsolve.arrays import Array
-from tcsolve.driver import rank
 from tcsolve.driver.planner import name_pivot
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.steps import Factorization, Trial
 from tcsolve.errors import LinAlgWarning
 from tcsolve.factors.method import Method
-from tcsolve.inputs.validation import require_finite
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.inputs.validation import require_finite
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import U, double, epsilon
+from tcsolve.refinement import rank
 from tcsolve.refinement.backward_error import final_rounding, is_out_of_range, residual
 from tcsolve.refinement.condition import forward_errors
 from tcsolve.refinement.loop import RefinementResult
 from tcsolve.refinement.systems import Augmented, ScaledRhs, System
 from tcsolve.report import Attempt, Status
-from tcsolve.solution import Accuracy, Solution
 
 _ACCEPTED = Status.CONVERGED, Status.UNREFINED
 

@@ -10,11 +10,11 @@ from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning, SingularMatrixError
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.determinant import Determinant
+from tcsolve.matrix.solution import Solution
 from tcsolve.precision import FP64, U
 from tcsolve.progress import Observer
 from tcsolve.refinement.determinant import estimate_log_error
 from tcsolve.report import Attempt, Status
-from tcsolve.solution import Solution
 
 _ZERO = Determinant(0, -np.inf, 0)
 

@@ -6,22 +6,22 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tcsolve.arrays import Array
-from tcsolve.driver.account import LEAST_BUDGET, Account, stale_budget
+from tcsolve.driver.account import LEAST_BUDGET, ReuseCost, stale_budget
 from tcsolve.driver.conclusion import conclude
 from tcsolve.driver.cost import Cost
 from tcsolve.driver.ladder import Ladder
 from tcsolve.driver.placement import Handover, Keep
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.steps import Factorization, adopt, criterion_for
 from tcsolve.driver.strategy import Strategy
 from tcsolve.factors.method import Method
 from tcsolve.factors.rescaled import Anchored
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Solution
 from tcsolve.precision import FP64, U, epsilon, native
 from tcsolve.progress import Observer
 from tcsolve.refinement.loop import StoppingCriterion
 from tcsolve.report import Status
-from tcsolve.solution import Solution
 
 log = logging.getLogger("tcsolve")
 _SOLVES_WITH_ESTIMATE = 5  # that of x, and four for rcond
@@ -33,7 +33,7 @@ class Legacy(NamedTuple):
     method: Method
     factors: Anchored
     is_complex: bool
-    account: Account  # as the next matrix finds it
+    account: ReuseCost  # as the next matrix finds it
 
 
 class KeptLadder(Ladder):
@@ -41,7 +41,7 @@ class KeptLadder(Ladder):
 
     def __init__(self, a: Matrix, problem: Problem, keep: Keep, handover: Handover | None = None) -> None:
         super().__init__(a, problem, keep, handover)
-        self.account = Account()
+        self.account = ReuseCost()
 
     @property
     def is_stale(self) -> bool:
@@ -85,7 +85,7 @@ class KeptLadder(Ladder):
             return problem
         return problem._replace(likely_solves=solves, columns=max(1, columns // solves))
 
-    def bequeath(self) -> Legacy | None:
+    def factors_for_reuse(self) -> Legacy | None:
         """Return the factors for the next matrix, unless they have grown too dear."""
         factorization, cost = self.factorization, self.planner.agree_on_cost(1)
         if factorization is None or cost is None or self.account.has_drifted():

@@ -15,17 +15,17 @@ from tcsolve.driver.conclusion import (
 )
 from tcsolve.driver.placement import Handover, Keep
 from tcsolve.driver.planner import Planner
-from tcsolve.driver.problem import Problem
-from tcsolve.driver.rank import SVD
 from tcsolve.driver.steps import Factorization, Trial, criterion_for, factor, refine, verify
 from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Solution
 from tcsolve.precision import U, native
 from tcsolve.progress import Observer
 from tcsolve.refinement.loop import StoppingCriterion
+from tcsolve.refinement.rank import SVD
 from tcsolve.report import Attempt, Status
-from tcsolve.solution import Solution
 
 log = logging.getLogger("tcsolve")
 

@@ -15,7 +15,6 @@ from tcsolve.device.profile import Profile
 from tcsolve.driver.analysis import Analysis, Findings
 from tcsolve.driver.blocking import choose_blocking
 from tcsolve.driver.cost import HOST_LINK, Cost
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import Strategy
 from tcsolve.driver.survey import Draft, Plan, survey
 from tcsolve.errors import DeviceUnavailableError, not_finite
@@ -23,6 +22,7 @@ from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import Scaled
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.options import Settings
 from tcsolve.precision import Precision

@@ -8,13 +8,13 @@ import numpy as np
 from tcsolve.driver.analysis import analyse, read_edges
 from tcsolve.driver.cost import Cost
 from tcsolve.driver.placement import Handover, Keep, Placement, choose_device, require_formats
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import UNREAD, Strategy, first_strategies, host_cost, unrefined_strategy
 from tcsolve.driver.survey import plan_survey
 from tcsolve.errors import not_positive_definite
 from tcsolve.factors.lu import LU
 from tcsolve.factors.narrowing import measure_weight
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
 from tcsolve.precision import FP16, FP32, FP64, native
 
 log = logging.getLogger("tcsolve")

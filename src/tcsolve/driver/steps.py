@@ -9,11 +9,8 @@ import numpy as np
 
 from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, Device
-from tcsolve.driver import rank
-from tcsolve.driver.diagnostics import Diagnostics
 from tcsolve.driver.placement import UNCHECKED
 from tcsolve.driver.planner import Planner
-from tcsolve.driver.problem import Problem
 from tcsolve.driver.strategy import Strategy
 from tcsolve.errors import not_finite
 from tcsolve.factors.blocked import BlockedMethod
@@ -22,11 +19,13 @@ from tcsolve.factors.qr import QRFactors
 from tcsolve.factors.rescaled import Anchored, Rescaled
 from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.structured import Triangular
-from tcsolve.inputs.rhs import Trans
+from tcsolve.matrix.inputs.rhs import Trans
+from tcsolve.matrix.problem import Problem
 from tcsolve.precision import FP64, Precision, double, native
 from tcsolve.progress import Observer
-from tcsolve.refinement import backward_error, loop
+from tcsolve.refinement import backward_error, loop, rank
 from tcsolve.refinement.backward_error import residual
+from tcsolve.refinement.diagnostics import Diagnostics
 from tcsolve.refinement.extended import refine_extended
 from tcsolve.refinement.loop import RESTART, RefinementResult, StoppingCriterion
 from tcsolve.refinement.short import ShortRoute
@@ -75,8 +74,8 @@ def factor(planner: Planner, strategy: Strategy, observer: Observer, began: floa
     a = placement.matrix
     placement.require_room(strategy)
     # An LU of Âᴴ leaves ω half as large again, which would often cost the short route a correction.
-    is_upright = _has_short_route(problem, a.device, strategy.precision)
-    method = replace(placement.choose_method(strategy), is_upright=is_upright)
+    forbid_transpose = _has_short_route(problem, a.device, strategy.precision)
+    method = replace(placement.choose_method(strategy), forbid_transpose=forbid_transpose)
     log.debug("factoring on %s: %s %s, %s", a.device.name, *method.names[:2], method.blocking)
     with a.device.active():
         # Â = R A C

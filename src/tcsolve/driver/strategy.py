@@ -7,7 +7,6 @@ from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.driver.analysis import Analysis
 from tcsolve.driver.cost import Cost
-from tcsolve.driver.problem import Problem
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
@@ -15,6 +14,7 @@ from tcsolve.factors.method import Method
 from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.structured import Banded, Diagonal, Triangular
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.problem import Problem
 from tcsolve.precision import FP16, FP16X3, FP64, Precision, native
 from tcsolve.report import Status
 

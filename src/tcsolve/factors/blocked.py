@@ -16,9 +16,9 @@ from typing import Any, ClassVar, Generic
 from tcsolve.arrays import Array
 from tcsolve.device import PackedB
 from tcsolve.device.layout import ceil_div, round_up, spans
-from tcsolve.factors.errand import Errand, Steps
 from tcsolve.factors.method import Method, PhaseTimer, tall, vector_bytes
 from tcsolve.factors.panel import Columns, P, arrays_of
+from tcsolve.factors.task import Steps, Task
 from tcsolve.factors.windowed import operand_bytes
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.triangular import solve_block
@@ -196,7 +196,7 @@ def factor_blocked(
     blocks = spans(0, n, a.columns.block)
     is_split = lookahead and method.sends_block_row and a.rows.ranks > 1
     columns = Columns(a, blocks[0])
-    panel = Errand(method.factor_panel(columns), a.comm, timer, "panel").finish()
+    panel = Task(method.factor_panel(columns), a.comm, timer, "panel").finish()
     step = _Step(method, columns, panel, timer, slice(columns.span.stop, columns.span.stop))
     del panel
     extras = []
@@ -207,7 +207,7 @@ def factor_blocked(
         if following is None:
             break
         ahead = slice(following.stop, _find_middle(a, following) if is_split else following.stop)
-        next_step = Errand(_begin_step(method, Columns(a, following), timer, ahead), a.comm, timer, "panel")
+        next_step = Task(_begin_step(method, Columns(a, following), timer, ahead), a.comm, timer, "panel")
         if lookahead and ahead.stop < n:
             step.update(ahead.stop)
             step.update_during(next_step)
@@ -240,14 +240,14 @@ class _Step(Generic[P]):
         rest = slice(self.ready.stop, a.shape[1])
         if self.row is not None and rest.start == rest.stop:
             return
-        errand = Errand(
+        errand = Task(
             self.method.finish_block_row(self.columns, self.panel, rest), a.comm, self.timer, "update"
         )
         if self.row is not None:
             self.update_during(errand)
         self.ready, self.row = rest, errand.finish()
 
-    def update(self, stop: int, errand: Errand[Any] | None = None) -> None:
+    def update(self, stop: int, errand: Task[Any] | None = None) -> None:
         """Update the columns that are ready, up to `stop`."""
         a, stop = self.columns.a, max(stop, self.ready.start)
         assert self.row is not None
@@ -262,7 +262,7 @@ class _Step(Generic[P]):
             self.row.columns(slice(local.stop - local.start, None)),
         )
 
-    def update_during(self, errand: Errand[Any]) -> None:
+    def update_during(self, errand: Task[Any]) -> None:
         self.columns.a.device.overlap(errand.start, partial(self.update, self.ready.stop, errand))
 
 

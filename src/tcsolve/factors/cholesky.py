@@ -11,10 +11,10 @@ from tcsolve.device.layout import spans
 from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant
-from tcsolve.factors.errand import Steps
 from tcsolve.factors.method import Defect, PhaseTimer, StoredFactors
 from tcsolve.factors.panel import Columns
 from tcsolve.factors.scaling import Scaled, equilibrate_symmetric
+from tcsolve.factors.task import Steps
 from tcsolve.factors.windowed import CHOLESKY_STRIPS, factor_in_windows
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix

@@ -16,7 +16,6 @@ from tcsolve.device.layout import spans
 from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant, sign_of_permutation
-from tcsolve.factors.errand import Steps
 from tcsolve.factors.method import PhaseTimer, StoredFactors
 from tcsolve.factors.panel import Columns
 from tcsolve.factors.pivoting import (
@@ -27,6 +26,7 @@ from tcsolve.factors.pivoting import (
     swap_beside,
 )
 from tcsolve.factors.scaling import Scaled
+from tcsolve.factors.task import Steps
 from tcsolve.factors.windowed import factor_in_windows, most_growth
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
@@ -73,14 +73,16 @@ class LU(BlockedMethod[LUPanel]):
         log.debug("pivots from some of the rows left L or U too large, so the pivots come from a tournament")
         timer.observer.begin(f"{self.precision.name} {self.name}", a.matrix.shape[1])
         closed = LocalSearches(are_open=False)
-        return LU(self.device, self.precision, self.blocking, self.is_upright, _local=closed).factor(a, timer)
+        return LU(self.device, self.precision, self.blocking, self.forbid_transpose, _local=closed).factor(
+            a, timer
+        )
 
     def _try_to_factor(self, a: Scaled, timer: PhaseTimer) -> "LUFactors | None":
         """Return None if windows or local searches were tried, and their pivots do not stand."""
         # Row swaps want contiguous rows, and the vendor's routine wants columns.
         # Factoring Âᴴ in place of Â saves a transposing copy.
         by_rows, is_alone = not self.blocking.one_call, a.matrix.comm.size == 1
-        of_adjoint = is_alone and not self.is_upright and a.stored_by_rows != by_rows
+        of_adjoint = is_alone and not self.forbid_transpose and a.stored_by_rows != by_rows
         work = a.take_draft() or (a.H if of_adjoint else a).rounded(
             self.precision, self.blocking.block, by_rows
         )

@@ -102,7 +102,7 @@ class Method(ABC):
     device: Device
     precision: Precision
     blocking: Blocking
-    is_upright: bool = False  # whether Â itself has to be factored, even if its adjoint would save a copy
+    forbid_transpose: bool = False  # factor Â itself, even if its adjoint would save a copy
     was_emulated: bool | None = None  # for factors from a file, which another device may have made
 
     name: ClassVar[str]  # as reports show it

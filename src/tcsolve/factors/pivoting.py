@@ -12,8 +12,8 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device.cpu.host import net_moves
 from tcsolve.factors.blocked import BlockedMethod
-from tcsolve.factors.errand import Steps
 from tcsolve.factors.panel import Columns
+from tcsolve.factors.task import Steps
 from tcsolve.factors.windowed import MOST_WINDOWED_MULTIPLIER
 from tcsolve.matrix.comm import Exchange, Message
 

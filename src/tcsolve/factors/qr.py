@@ -10,10 +10,10 @@ from tcsolve.device import Device, PackedB
 from tcsolve.device.layout import spans
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant
-from tcsolve.factors.errand import Steps
 from tcsolve.factors.method import PhaseTimer, StoredFactors, tall
 from tcsolve.factors.panel import Columns
 from tcsolve.factors.scaling import Scaled, equilibrate_columns
+from tcsolve.factors.task import Steps
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
 

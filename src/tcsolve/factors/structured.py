@@ -8,8 +8,8 @@ from tcsolve.device.cpu.fortran import lapack
 from tcsolve.factors.determinant import Determinant, signs_of_swaps
 from tcsolve.factors.method import Defect, Factors, Method, PhaseTimer, StoredFactors, first_defect
 from tcsolve.factors.scaling import Scaled
-from tcsolve.inputs.rhs import Trans
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.inputs.rhs import Trans
 from tcsolve.precision import FP64, double
 
 

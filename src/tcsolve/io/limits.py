@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 from rich.filesize import decimal
 
 from tcsolve.arrays import Array, DType
-from tcsolve.capacity import survey
 from tcsolve.device import host_memory
+from tcsolve.driver.capacity import survey
 from tcsolve.io.errors import InputError
 
 

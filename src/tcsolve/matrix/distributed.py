@@ -6,11 +6,11 @@ import numpy as np
 
 from tcsolve.arrays import Array, DType
 from tcsolve.device.layout import spans
-from tcsolve.inputs.interop import unwrap
-from tcsolve.inputs.rhs import from_vectors, to_vectors
-from tcsolve.inputs.validation import result_dtype
 from tcsolve.matrix.comm import Comm, require_agreement
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.inputs.interop import unwrap
+from tcsolve.matrix.inputs.rhs import from_vectors, to_vectors
+from tcsolve.matrix.inputs.validation import result_dtype
 from tcsolve.matrix.strips import blank_like, columns_at_once, fetch_columns, store_columns
 from tcsolve.precision import double
 

@@ -13,11 +13,11 @@ from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, device_of, gpu, to_host
 from tcsolve.device.layout import spans
 from tcsolve.driver.grid_cost import Pair
-from tcsolve.inputs.interop import unwrap
-from tcsolve.inputs.validation import as_stored, result_dtype
 from tcsolve.io.matrix_file import MatrixFile, open_matrix
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.inputs.interop import unwrap
+from tcsolve.matrix.inputs.validation import as_stored, result_dtype
 from tcsolve.mpi import signals
 from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.departure import collective

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+from tcsolve.io.saved.writing import replacing_on_root
 from tcsolve.io.writing import is_written_in_strips, write_strips
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.strips import gather_strips
-from tcsolve.saved.writing import replacing_on_root
 
 
 def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
+from tcsolve.api.reuse import factorize
 from tcsolve.arrays import Array
 from tcsolve.device import to_host
 from tcsolve.errors import LinAlgWarning, SingularMatrixError
-from tcsolve.reuse import factorize
 
 LARGEST_SVD = 2000  # the most singular values that are computed
 _STEPS = 30  # leave an error below 1% even where the extreme singular values are crowded

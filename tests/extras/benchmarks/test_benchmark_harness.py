@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tcsolve import gallery
-from tcsolve.calibration import timing
+from tcsolve.cli.tune import timing
 
 Harness = Callable[[str], Any]
 

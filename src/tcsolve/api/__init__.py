@@ -1,0 +1,1 @@
+"""The public functions: solves, reusable solvers, SciPy's pairs, and their derivatives."""

@@ -1,0 +1,147 @@
+"""The one way in, for arrays, batches, distributed matrices and reused solvers; and the way back out."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tcsolve.arrays import Array
+from tcsolve.device import device_of, to_host
+from tcsolve.driver.ladder import Ladder
+from tcsolve.driver.placement import Keep, choose_device
+from tcsolve.driver.routes import solve_batch, solve_one
+from tcsolve.errors import ConvergenceError
+from tcsolve.matrix.comm import SOLO
+from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.inputs.interop import Restore, unwrap
+from tcsolve.matrix.inputs.rhs import RhsLayout
+from tcsolve.matrix.inputs.validation import as_stored, require_finite
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.solution import Accuracy, Solution
+from tcsolve.precision import FP64
+from tcsolve.progress import Observer, observing
+from tcsolve.report import Attempt, Status
+
+
+class Answer(NamedTuple):
+    x: Any  # in the caller's shape and kind of array
+    reports: Any  # a report, an array of them for a batch, or None
+    warning: Warning | None
+    solutions: list[Solution]  # of each matrix; a batch of square ones has them only for reports
+
+
+def guard_of(a: Any) -> AbstractContextManager[object]:
+    """Return the context in which an error on one of the ranks that hold `a` is raised on all."""
+    return (a._matrix.comm if isinstance(a, DistributedMatrix) else SOLO).guard()
+
+
+def unwrap_matrix(a: Any) -> tuple[Matrix | Array, Restore]:
+    return (a._matrix, a._matrix.device.to_device) if isinstance(a, DistributedMatrix) else unwrap(a, "a")
+
+
+def unwrap_to_keep(a: Any, keep: Keep) -> tuple[Matrix, Restore, Keep]:
+    """Return a solver's matrix. If it had to be converted, the solver owns it."""
+    matrix, restore = unwrap_matrix(a)
+    if isinstance(matrix, Matrix):
+        return matrix, restore, keep
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"a must be one matrix, but it has shape {matrix.shape}; solve and lstsq take a batch"
+        )
+    stored = as_stored(matrix)
+    return Matrix.single(stored, device_of(stored)), restore, keep if stored is matrix else "own"
+
+
+def answer(a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem, restore: Restore) -> Answer:
+    """Solve with the matrix that a solver keeps on its ladder, or with an array of one or more."""
+    with np.errstate(all="ignore"), observing(problem.settings.progress) as observer:
+        stack, solutions, warning = solve_stack(a, layout.stack(b), layout, problem, observer)
+        x = restore(layout.unstack(stack, problem.dtype))
+    return hand_over(x, solutions, warning, layout, problem)
+
+
+def solve_stack(
+    a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem, observer: Observer
+) -> tuple[Array, list[Solution], Warning | None]:
+    """Return the stack of x for the stack `b`, the solutions that an `Answer` has, and one warning."""
+    if not (b.size and layout.unknowns):
+        return *_solve_nothing(a, b, layout, problem), None
+    if isinstance(a, Ladder) or layout.count == 1:
+        solution = solve_one(a, b[0], problem, observer)
+        return solution.x.T[None], [solution], solution.warning
+    return solve_batch(a, b, layout, problem, observer)
+
+
+def hand_over(
+    x: Any, solutions: list[Solution], warning: Warning | None, layout: RhsLayout, problem: Problem
+) -> Answer:
+    """Add the reports, or raise if x has failed. A batch has raised by now."""
+    failure = solutions[0].failure if solutions else None
+    reports: Any = None
+    if not problem.wants_estimates:  # some routes have them at no cost
+        solutions = [
+            each._replace(accuracy=Accuracy.unestimated(each.figures.backward_errors)) for each in solutions
+        ]
+    if problem.wants_report or failure:
+        places = [slice(i * layout.k, (i + 1) * layout.k) for i in range(layout.repeats)]
+        reports = layout.arrange([solution.report(place) for solution in solutions for place in places])
+    if failure:
+        raise ConvergenceError(failure, x, reports)
+    return Answer(x, reports, warning, solutions)
+
+
+def _solve_nothing(
+    a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem
+) -> tuple[Array, list[Solution]]:
+    """Answer a problem without unknowns, equations or right-hand sides."""
+    home = a.home if isinstance(a, Ladder) else device_of(a)
+    if not (isinstance(a, Ladder) or problem.is_least_squares):
+        home = choose_device(home, problem.settings, None, FP64)
+        if problem.check_finite:
+            require_finite(a, "a")
+    stack = np.zeros((layout.count, layout.unknowns, layout.columns))
+    attempts = [Attempt("fp64", "lu", home.name, Status.CONVERGED)]
+    no_errors = np.zeros(layout.columns)
+    accuracy = Accuracy(np.nan, no_errors, no_errors)
+    # ‖b − A x‖₂² = ‖b‖₂²
+    residues = (abs(to_host(b).astype(problem.dtype)) ** 2).sum(axis=1)
+    return stack, [
+        Solution(x.T, attempts, accuracy, residues=r) for x, r in zip(stack, residues, strict=True)
+    ]
+
+
+def beside_x(
+    solutions: list[Solution],
+    shape: tuple[int, ...],
+    b_shape: tuple[int, ...],
+    problem: Problem,
+    restore: Restore,
+) -> tuple[Any, Any, Any]:
+    """Return `lstsq`'s residues, rank and singular values, for an A of this `shape`.
+
+    In a batch, a matrix that lacks full rank has NaN for its residues.
+    """
+    m, n = shape[-2:]
+    real = np.finfo(problem.dtype).dtype
+    layout = RhsLayout((*shape[:-1], 1), b_shape)  # a residue for each column stands where x would
+    ranks = [min(m, n) if solution.rank is None else solution.rank for solution in solutions]
+
+    is_fitted = layout.batch or (ranks == [n] and solutions[0].residues is not None)
+    has_residues = m > n and problem.scipy.driver != "gelsy" and is_fitted
+    with np.errstate(over="ignore"):
+        if has_residues or (n == 0 and not layout.batch):
+            stack = np.full((layout.count, 1, layout.columns), np.nan)
+            for row, solution, rank in zip(stack, solutions, ranks, strict=True):
+                if rank == n and solution.residues is not None:
+                    row[0] = to_host(solution.residues)
+            residues = restore(layout.unstack(stack, real).squeeze(len(layout.batch)))
+        else:
+            residues = restore(np.empty((*layout.batch, 0), real))
+
+    if layout.batch:
+        return residues, layout.arrange(np.repeat(ranks, layout.repeats).tolist()).astype(int), None
+    s = solutions[0].singular_values
+    if isinstance(residues, np.ndarray):
+        residues = residues[()]  # a single number becomes a scalar, as in SciPy
+    return residues, ranks[0], None if s is None else restore(s)
