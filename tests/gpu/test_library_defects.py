@@ -10,7 +10,7 @@ import tcsolve
 from tcsolve.device import gpu
 from tcsolve.device.base import Device
 from tcsolve.device.cuda import splitting, toolkit
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 
 on_a_gpu = pytest.mark.gpu
 

@@ -11,7 +11,7 @@ from support import LADDER, assert_contract, geometric, host, normal
 import tcsolve
 from tcsolve.device import CPU, gpu
 from tcsolve.device.cuda import launch, leaf
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.factors import method as methods
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU

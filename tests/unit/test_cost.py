@@ -2,7 +2,7 @@
 
 import pytest
 
-from tcsolve.device.profile import TABLE, for_card
+from tcsolve.device.profile import TABLE, for_gpu
 from tcsolve.driver.cost import Cost
 from tcsolve.factors.lu import UnpivotedLU
 from tcsolve.precision import FP32, FP64
@@ -51,12 +51,12 @@ def test_columns_and_the_device_move_the_crossover():
     ],
 )
 def test_each_card_finds_its_row(card, row):
-    assert for_card(*card) == TABLE[row]
+    assert for_gpu(*card) == TABLE[row]
 
 
 @pytest.mark.parametrize("card", [(90, 78, 64, "H20"), (103, 160, 64, "B300")])
 def test_a_data_center_chip_with_few_fp64_units_turns_to_tensor_cores_early(card):
-    profile = for_card(*card)
+    profile = for_gpu(*card)
     assert (profile.fp16, profile.bandwidth) == (TABLE["h100"].fp16, TABLE["h100"].bandwidth)
     assert 0.5 < profile.fp64 < 2
     assert Cost(profile, (6000, 6000)).ladders(True, FP64)[0][0].name == "fp16x3"

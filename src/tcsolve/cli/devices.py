@@ -8,7 +8,7 @@ from tcsolve.cli.errors import UsageError
 from tcsolve.cli.ranks import Ranks
 from tcsolve.device import Device, gpu, gpu_count, load_cupy, named
 from tcsolve.device.cuda import toolkit
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.io.errors import explain
 from tcsolve.options import parse

@@ -5,7 +5,7 @@ from typing import cast
 from tcsolve.arrays import Array, CupyArray
 from tcsolve.device.base import Device
 from tcsolve.device.cpu.host import CPU
-from tcsolve.device.cuda.card import gpu
+from tcsolve.device.cuda.gpu import gpu
 from tcsolve.device.discovery import gpu_count, host_memory, is_cupy, load_cupy
 from tcsolve.device.operands import PackedB
 

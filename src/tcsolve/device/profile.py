@@ -59,7 +59,7 @@ _FULL_FP64_RATIO = 4  # FP32 is at most this much faster on a card that is built
 _MOST_MULTIPROCESSORS_OF_L4 = 80  # between the L4's 58 and the L40's 142
 
 
-def for_card(capability: int, multiprocessors: int, fp64_ratio: int, name: str) -> Profile:
+def for_gpu(capability: int, multiprocessors: int, fp64_ratio: int, name: str) -> Profile:
     """Pick the row of a CUDA device. By its own account, its FP32 is `fp64_ratio` times as fast as FP64."""
     full_fp64 = fp64_ratio <= _FULL_FP64_RATIO
     if capability < 80:  # before Ampere

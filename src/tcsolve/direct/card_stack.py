@@ -11,7 +11,7 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import Device
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.device.cuda.stacks import Factored, Method
 from tcsolve.direct import checks
 from tcsolve.direct.stacks import Checked, Stack

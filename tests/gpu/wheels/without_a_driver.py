@@ -15,9 +15,9 @@ import pytest
 from support import ROOT
 
 from tcsolve.device import load_cupy
-from tcsolve.device.cuda import card as cuda_card
+from tcsolve.device.cuda import gpu as cuda_gpu
 from tcsolve.device.cuda import launch, toolkit
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.device.cuda.libraries import Handles
 from tcsolve.device.cuda.stacks import Factored
 from tcsolve.mpi.transports import has_nccl
@@ -106,7 +106,7 @@ def library_calls():
     card = object.__new__(Cuda)
     card.xp = SimpleNamespace(empty=empty, arange=arange)
     card._streams = SimpleNamespace(handles=lambda: null)
-    cuda_card._from_zero = lambda: lambda *_: None
+    cuda_gpu._from_zero = lambda: lambda *_: None
     Factored._launch = lambda *_: None
     for dtype in map(np.dtype, "fdFD"):
         a, b, c = empty((3, 16, 16), dtype)

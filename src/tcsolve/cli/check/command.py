@@ -13,7 +13,7 @@ from tcsolve.cli.display import activity, show, show_pairs, show_table
 from tcsolve.cli.errors import Exit
 from tcsolve.cli.ranks import Ranks
 from tcsolve.device import Device, profile_file
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.mpi.transports import describe
 from tcsolve.precision import PRECISIONS
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tcsolve.arrays import Array, CupyArray
 from tcsolve.device.cuda import launch
-from tcsolve.device.cuda.card import Cuda
+from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.device.layout import ceil_div
 
 Method = Literal["lu", "cholesky", "triangular", "diagonal"]

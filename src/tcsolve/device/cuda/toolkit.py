@@ -84,7 +84,7 @@ def has_int8_fp64(capability: int) -> bool:
     return capability >= 80 and version("cuBLAS") >= (13, 1, 0)
 
 
-class Defect(NamedTuple):
+class KnownDefect(NamedTuple):
     """A fault of `library` from version `first` until it was `mended`, on some compute capabilities."""
 
     library: str
@@ -102,9 +102,9 @@ class Defect(NamedTuple):
 
 
 # Libraries have version numbers of their own, so the comments give the CUDA release.
-_EVERY_CARD = range(1000)
+_EVERY_GPU = range(1000)
 # Mended in CUDA 13.2.
-WRONG_BESIDE_A_KERNEL = Defect(
+WRONG_BESIDE_A_KERNEL = KnownDefect(
     "cuBLAS", (), (13, 3, 0), range(100, 110),
     "a product can be wrong while another kernel runs",
     "Look-ahead is off.",
@@ -112,26 +112,26 @@ WRONG_BESIDE_A_KERNEL = Defect(
 _DEFECTS = (
     WRONG_BESIDE_A_KERNEL,
     # From CUDA 12.6 update 2 until 13.4 update 1.
-    Defect(
+    KnownDefect(
         "cuBLAS", (12, 6, 3), (13, 8, 0), range(90, 110),
         "a split-K product can be wrong",
         "That can slow a solve, but residuals are confirmed without cuBLAS.",
     ),
     # Mended in CUDA 13.4, and in its update 1.
-    Defect(
-        "cuSOLVER", (), (12, 3, 2), _EVERY_CARD,
+    KnownDefect(
+        "cuSOLVER", (), (12, 3, 2), _EVERY_GPU,
         "Xgetrf can drop a NaN",
         "The residual is computed from A, and shows it.",
     ),
-    Defect(
-        "cuSOLVER", (), (12, 3, 4), _EVERY_CARD,
+    KnownDefect(
+        "cuSOLVER", (), (12, 3, 4), _EVERY_GPU,
         "Xgetrf overflows beyond 2^31 entries",
         "It is never given that many.",
     ),
 )  # fmt: skip
 
 
-def defects(capability: int) -> list[Defect]:
+def defects(capability: int) -> list[KnownDefect]:
     """Return the known defects of the installed libraries on a card of this compute capability."""
     return [
         defect

@@ -15,7 +15,7 @@ from tcsolve.device.cuda.splitting import halves, long_axis, short_copies, short
 from tcsolve.device.discovery import is_cupy, load_cupy, require_gpus
 from tcsolve.device.layout import ceil_div, describe, is_row_major, round_up, uplo
 from tcsolve.device.operands import PackedB, column_major_product
-from tcsolve.device.profile import for_card
+from tcsolve.device.profile import for_gpu
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.precision import FP64, TINY, Precision, double, is_single
 
@@ -43,7 +43,7 @@ class Cuda(Device):
         self.capability = 10 * properties["major"] + properties["minor"]
         self._multiprocessors = properties["multiProcessorCount"]
         fp64_ratio = runtime.deviceGetAttribute(_SINGLE_TO_DOUBLE_RATIO, index)
-        self.defaults = for_card(self.capability, self._multiprocessors, fp64_ratio, self.label)
+        self.defaults = for_gpu(self.capability, self._multiprocessors, fp64_ratio, self.label)
         self._blocks = _BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors
         self._streams = ThreadStreams()
 
