@@ -1,8 +1,7 @@
-"""Solve a boundary-element system for the scattering of sound, and time it beside SciPy."""
+"""Solve a boundary-element system for the scattering of sound, and time it beside NumPy and SciPy."""
 
 import numpy as np
-import scipy.linalg
-from harness import output
+from harness import output, usual_calls
 from harness.arguments import add_device, parser_for, positive
 from harness.cases import right_hand_side
 from harness.output import Row
@@ -40,25 +39,22 @@ def main() -> None:
     report = tcsolve.solve_with_report(a, b, **options)[1]
     print(f"\n{report}", flush=True)
 
-    contenders = {
-        "tcsolve.solve(a, b)": plain(tcsolve.solve, a, b, **options),
-        "scipy.linalg.solve(a, b)": plain(scipy.linalg.solve, a, b),
-        # SciPy may notice the symmetry, and its routine for that can be slower than its LU.
-        'scipy.linalg.solve(a, b, assume_a="gen")': plain(scipy.linalg.solve, a, b, assume_a="gen"),
-    }
+    peers = usual_calls.contenders("solve", a, b)
+    contenders = {"tcsolve.solve": plain(tcsolve.solve, a, b, **options), **peers}
     with device.active():
         timings = race(contenders, arguments.repeats, device.wait)
-    best = min(timing.median for name, timing in timings.items() if name.startswith("scipy"))
+    fastest = usual_calls.fastest(timings, peers)
     rows = [
         {
             "solver": name,
-            "speedup": best / timing.median,
+            "speedup": timings[fastest].median / timing.median,
             "backward_error": backward_error(a, b, timing.result),
         }
         | timing.figures()
         for name, timing in timings.items()
     ]
-    output.print_table("From host arrays to a host array; speedup over SciPy's faster call", _COLUMNS, rows)
+    title = f"From host arrays to a host array; speedup over the fastest usual call ({fastest})"
+    output.print_table(title, _COLUMNS, rows)
     output.save(arguments.json, output.machine(device), results=rows, report=report.to_dict())
 
 

@@ -1,6 +1,6 @@
-"""Sweep a boundary-element model of a sphere through frequencies, with many incident waves, beside SciPy.
+"""Sweep a boundary-element model of a sphere through frequencies, with many incident waves.
 
-The matrices are built off the clock.
+The peers are SciPy's pair and NumPy's solve. Building the matrices is not timed.
 """
 
 import numpy as np
@@ -42,12 +42,16 @@ def main() -> None:
     phases = lattice(n) @ lattice(WAVES).T
     wavenumbers = FIRST_WAVENUMBER + SPACING * np.arange(FREQUENCIES)
     systems = [(gallery.helmholtz(n, wavenumber=k), -np.exp(1j * k * phases)) for k in wavenumbers]
-    versions = {
+    peers = {
         "SciPy's lu_factor and lu_solve": lambda: with_pair(scipy.linalg, systems),
+        "NumPy's solve": lambda: np.array([np.linalg.solve(a, b) for a, b in systems]),
+    }
+    ours = {
         "tcsolve's lu_factor and lu_solve": lambda: with_pair(tcsolve, systems),
         "update and solve": lambda: with_update(systems),
     }
-    programs.compare(f"{FREQUENCIES} frequencies, {WAVES} waves, {n} complex unknowns", versions, arguments)
+    title = f"{FREQUENCIES} frequencies, {WAVES} waves, {n} complex unknowns"
+    programs.compare(title, peers, ours, arguments)
 
 
 if __name__ == "__main__":

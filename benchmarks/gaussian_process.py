@@ -59,13 +59,13 @@ def main() -> None:
     points = rng.uniform(size=(n, 2))
     y = np.sin(6 * points[:, 0]) * np.cos(4 * points[:, 1]) + 0.2 * rng.standard_normal(n)
     run = partial(fit, scipy.spatial.distance.cdist(points, points), y)
-    versions = {
-        "SciPy's cho_factor and cho_solve": partial(run, with_scipy),
+    peers = {"SciPy's cho_factor and cho_solve": partial(run, with_scipy)}
+    ours = {
         "tcsolve's cho_factor, cho_solve and slogdet": partial(run, with_pair),
         'factorize(precision="fp64")': partial(run, partial(with_solver, precision="fp64")),
         "factorize and slogdet(atol=0.1)": partial(run, partial(with_solver, atol=0.1)),
     }
-    programs.compare(f"{EVALUATIONS} likelihoods of {n} observations", versions, arguments)
+    programs.compare(f"{EVALUATIONS} likelihoods of {n} observations", peers, ours, arguments)
 
 
 if __name__ == "__main__":

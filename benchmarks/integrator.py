@@ -70,13 +70,13 @@ def main() -> None:
     n = arguments.size
     angle = np.linspace(0, 2 * np.pi, n, endpoint=False)
     run = partial(integrate, fractional_laplacian(n), 0.6 * np.sin(angle) + 0.3 * np.cos(5 * angle))
-    versions = {
-        "SciPy's lu_factor and lu_solve": lambda: run(with_pair(scipy.linalg)),
+    peers = {"SciPy's lu_factor and lu_solve": lambda: run(with_pair(scipy.linalg))}
+    ours = {
         "tcsolve's lu_factor and lu_solve": lambda: run(with_pair(tcsolve)),
         "update and solve": lambda: run(with_update()),
         "update and solve(tol=1e-6)": lambda: run(with_update(tol=1e-6)),
     }
-    programs.compare(f"{STEPS} implicit steps with {n} unknowns", versions, arguments)
+    programs.compare(f"{STEPS} implicit steps with {n} unknowns", peers, ours, arguments)
 
 
 if __name__ == "__main__":

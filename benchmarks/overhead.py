@@ -1,24 +1,35 @@
-"""Time "auto" on the CPU beside SciPy's solve and lstsq where mixed precision has nothing to offer.
+"""Time "auto" on the CPU where mixed precision has nothing to offer, so that its checks are pure cost.
 
-A case is within budget at 1.3 times SciPy's time plus 0.2 ms, or 2 times if it has to climb to FP64.
+Each case is set beside SciPy's `solve` or `lstsq` with the same arguments, and beside the fastest usual call.
 """
 
-import argparse
-import sys
 import time
 import warnings
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.linalg
+from harness import output
+from harness.arguments import parser_for
+from harness.output import Row
+from harness.usual_calls import QR_PAIR, USUAL_CALLS, Solve
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 import tcsolve
 from tcsolve import gallery
+from tcsolve.device import CPU
 
+_COLUMNS = [
+    ("case", "case", ""),
+    ("tcsolve ms", "ms", ".3f"),
+    ("over SciPy's", "over_scipy", ".2f"),
+    ("over the fastest", "over_fastest", ".2f"),
+    ("fastest usual call", "fastest_usual", ""),
+]
+_PAUSE = 0.15  # seconds for the threads of NumPy's BLAS or of SciPy's to stop spinning
 Case = tuple[str, np.ndarray, np.ndarray, dict[str, Any]]
 rng = np.random.default_rng(0)
 
@@ -69,30 +80,68 @@ def fits() -> Iterator[Case]:
             yield f"lstsq {m} × {n}, deficient", g[:, [*range(n - 1), 0]], b, {}
 
 
+def peers(name: str, a: np.ndarray, options: dict[str, Any]) -> dict[str, Solve]:
+    """Return the calls that can solve this case. The first is the one that tcsolve replaces."""
+    if name.startswith("lstsq"):
+        calls = USUAL_CALLS["lstsq"] | {
+            "lstsq with gelsy": partial(scipy.linalg.lstsq, lapack_driver="gelsy")
+        }
+        if "deficient" in name or a.shape[0] < a.shape[1]:
+            del calls[QR_PAIR]
+        return calls
+    calls = USUAL_CALLS["pos" if "pos" in name else "solve"]
+    calls = calls | {"scipy.linalg.solve": partial(scipy.linalg.solve, **options)}
+    if "triangular" in name:
+        calls["solve_triangular"] = scipy.linalg.solve_triangular
+    return calls
+
+
+def median_time(solve: Solve, a: np.ndarray, b: np.ndarray, seconds: float) -> float:
+    """Call `solve` once to warm up, and then for `seconds` and at least three times.
+
+    The calls are not interleaved with the peers', since a pause before each would leave the caches cold.
+    """
+    time.sleep(_PAUSE)
+    solve(a, b)
+    marks = [time.perf_counter()]
+    while len(marks) <= 3 or marks[-1] - marks[0] < seconds:
+        solve(a, b)
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks)))
+
+
+def measure(case: Case, seconds: float) -> Row:
+    name, a, b, options = case
+    function = tcsolve.lstsq if name.startswith("lstsq") else tcsolve.solve
+    ours = median_time(partial(function, device="cpu", **options), a, b, seconds)
+    theirs = {peer: median_time(solve, a, b, seconds) for peer, solve in peers(name, a, options).items()}
+    fastest = min(theirs, key=theirs.get)
+    return {
+        "case": name,
+        "ms": 1e3 * ours,
+        "over_scipy": ours / next(iter(theirs.values())),
+        "over_fastest": ours / theirs[fastest],
+        "fastest_usual": fastest,
+    }
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose names contain this")
-    parser.add_argument("--seconds", type=float, default=0.5, help="spent on a case, beyond three rounds")
+    parser = parser_for(__doc__, repeats=None)
+    parser.add_argument(
+        "--only", nargs="+", default=["*"], metavar="NAME", help="the cases to run; * matches any text"
+    )
+    parser.add_argument("--seconds", type=float, default=0.25, help="spent on each call (%(default)s)")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", scipy.linalg.LinAlgWarning)
-    within = []
-    print(f"{'case':<38}{'SciPy ms':>10}{'tcsolve ms':>12}{'ratio':>7}")
-    for name, a, b, options in (case for case in chain(cases(), fits()) if arguments.only in case[0]):
-        function = "lstsq" if name.startswith("lstsq") else "solve"
-        rounds, began = [], time.perf_counter()
-        while len(rounds) < 3 or time.perf_counter() - began < arguments.seconds:
-            start = time.perf_counter()
-            getattr(scipy.linalg, function)(a, b, **options)
-            middle = time.perf_counter()
-            getattr(tcsolve, function)(a, b, device="cpu", **options)
-            rounds.append((middle - start, time.perf_counter() - middle))
-        theirs, ours = 1e3 * np.median(rounds, axis=0)
-        within.append(ours <= (2 if name.startswith("climbs") else 1.3) * theirs + 0.2)
-        print(
-            f"{name:<38}{theirs:>10.3f}{ours:>12.3f}{ours / theirs:>7.2f}{'' if within[-1] else '  over'}",
-            flush=True,
-        )
-    print(f"{sum(within)} of {len(within)} cases are within budget")
+    rows = []
+    for case in chain(cases(), fits()):
+        if any(fnmatchcase(case[0], pattern) for pattern in arguments.only):
+            print(f"{case[0]} ...", flush=True)
+            rows.append(measure(case, arguments.seconds))
+    if not rows:
+        parser.error("no case has such a name")
+    output.print_table("Median times, and tcsolve's time over the peers'", _COLUMNS, rows)
+    output.save(arguments.json, output.machine(CPU), results=rows)
 
 
 if __name__ == "__main__":

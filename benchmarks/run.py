@@ -21,7 +21,8 @@ _GPU_BUDGET = 420.0
 _COLUMNS = [
     ("solver", "solver", ""),
     *output.TIME,
-    ("speedup", "speedup", ".2f"),
+    ("over baseline", "speedup", ".2f"),
+    ("over fastest", "speedup_over_usual", ".2f"),
     *output.ACCURACY,
     ("fallback", "fallback", ""),
     ("factors", "precision", ""),
@@ -101,8 +102,9 @@ def run(arguments: argparse.Namespace, deadline: float) -> None:
         results, failures = attempt(case, arguments, deadline)
         memory.release(device)
         title = f"{case.problem}, {case.matrix}, {case.shape[0]} × {case.shape[1]}"
-        over = f"; speedup over {results[0]['baseline']}" if results else ""
-        print_table(title + over, _COLUMNS, results)
+        if results:
+            title += ". Baseline: {baseline}. Fastest usual call: {fastest_usual}".format_map(results[0])
+        print_table(title, _COLUMNS, results)
         for row in failures:
             print(f"{row['solver']} failed: {row['error']}", flush=True)
         data["results"] += results

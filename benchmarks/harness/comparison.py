@@ -12,6 +12,7 @@ from harness.cases import Case
 from harness.output import Row
 from harness.reports import summary
 from harness.residuals import backward_error
+from harness.usual_calls import USUAL_CALLS, fastest
 from tcsolve.cli.tune.timing import Timing, plain, race
 from tcsolve.device import Device
 
@@ -54,6 +55,8 @@ def compare(
     ours = {name: plain(solve, a, b, **options) for name, options in variants.items()}
     timings = race(ours | peers, repeats, device.wait, deadline, tolerant=True)
     baseline = next(iter(peers))
+    # On a GPU the baseline is already the usual call: CuPy's solve, or cuSOLVER's Cholesky or QR.
+    usual = fastest(timings, [baseline] if device.is_gpu else USUAL_CALLS[case.problem])
     results, failures = [], []
     for name, timing in timings.items():
         row = identity(case) | {"solver": name}
@@ -62,6 +65,8 @@ def compare(
             continue
         ratio = None if timings[baseline].failure else timings[baseline].median / timing.median
         row |= _figures(timing, a, b) | {"baseline": baseline, "speedup": ratio}
+        row["fastest_usual"] = usual
+        row["speedup_over_usual"] = timings[usual].median / timing.median if usual else None
         if name in variants and time.monotonic() < deadline:
             row |= summary(solve_with_report(a, b, **variants[name])[1])
         results.append(row)

@@ -3,11 +3,11 @@
 from functools import partial
 
 import numpy as np
-import scipy.linalg
 from scipy.linalg import lapack
 
+from harness import usual_calls
 from harness.answer import Answer
-from tcsolve.cli.tune.timing import Call, Contender, plain
+from tcsolve.cli.tune.timing import Call, Contender
 from tcsolve.device.cpu import fortran
 
 
@@ -54,20 +54,11 @@ def _dgels(a: np.ndarray, b: np.ndarray) -> Call:
 
 
 def peers(problem: str, a: np.ndarray, b: np.ndarray) -> dict[str, Contender]:
-    """The first is the baseline of the ratios."""
+    """Return the usual calls and then LAPACK's routines. The first peer is the baseline of `speedup`."""
     in_fp32 = {"dsgesv": partial(_refining, "dsgesv", a, b), "sgetrf": partial(_sgetrf, a)}
-    return {
-        "solve": {
-            "scipy.linalg.solve": plain(scipy.linalg.solve, a, b),
-            "numpy.linalg.solve": plain(np.linalg.solve, a, b),
-            **({} if np.iscomplexobj(a) else in_fp32),
-        },
-        "pos": {
-            "scipy.linalg.solve": plain(scipy.linalg.solve, a, b, assume_a="pos"),
-            "dsposv": partial(_refining, "dsposv", a, b),
-        },
-        "lstsq": {
-            "scipy.linalg.lstsq": plain(lambda: scipy.linalg.lstsq(a, b)[0]),
-            "dgels": partial(_dgels, a, b),
-        },
-    }[problem]
+    routines = {
+        "solve": {} if np.iscomplexobj(a) else in_fp32,
+        "pos": {"dsposv": partial(_refining, "dsposv", a, b)},
+        "lstsq": {"dgels": partial(_dgels, a, b)},
+    }
+    return usual_calls.contenders(problem, a, b) | routines[problem]

@@ -13,6 +13,7 @@ from processes import mpiexec
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 SCALAPACK = os.environ.get("TCSOLVE_TEST_SCALAPACK")
+USUAL_CALLS = "scipy.linalg.solve", "numpy.linalg.solve", "lu_factor, lu_solve"
 Run = Callable[..., dict[str, Any]]
 
 
@@ -20,7 +21,7 @@ Run = Callable[..., dict[str, Any]]
 def run(tmp_path: Path) -> Run:
     def run(command: str, ranks: int = 0, status: int = 0) -> dict[str, Any]:
         (script, *options), path = command.split(), tmp_path / "results.json"
-        repeats = [] if script == "traffic.py" else ["--repeats", "1"]
+        repeats = [] if script in ("overhead.py", "traffic.py") else ["--repeats", "1"]
         words = [sys.executable, BENCHMARKS / script, *repeats, "--json", path, *options]
         done = subprocess.run(
             [*(mpiexec(ranks, 240) if ranks else []), *words],
@@ -56,6 +57,10 @@ def test_run_on_the_cpu(run: Run) -> None:
     rows = by_solver(data, "solve", "gaussian")
     assert rows["scipy.linalg.solve"]["speedup"] == 1
     assert rows["tcsolve"]["speedup"] == rows["scipy.linalg.solve"]["seconds"] / rows["tcsolve"]["seconds"]
+    usual = min(rows[name]["seconds"] for name in USUAL_CALLS)
+    assert rows[rows["tcsolve"]["fastest_usual"]]["seconds"] == usual
+    assert rows["tcsolve"]["speedup_over_usual"] == usual / rows["tcsolve"]["seconds"]
+    assert "cho_factor, cho_solve" in by_solver(data, "pos", "definite")
     assert rows["dsgesv"]["iterations"] > 0 and rows["dsgesv"]["fallback"] is False
     assert by_solver(data, "lstsq", "gaussian")["dgels"]["m"] == 240
 
@@ -101,6 +106,8 @@ def test_demo_takes_the_mixed_precision_route(run: Run) -> None:
     data = run("demo.py --device cpu --size 150")
     assert data["report"]["precision"] == "fp32" and data["report"]["converged"]
     assert all(row["backward_error"] < 1e-13 for row in data["results"])
+    speedups = {row["solver"]: row["speedup"] for row in data["results"]}
+    assert max(speedups[name] for name in USUAL_CALLS) == 1
 
 
 def test_growth_fits_exponents(run: Run) -> None:
@@ -162,7 +169,11 @@ def test_every_version_of_a_program_gets_scipys_result(run: Run, script: str, di
 
 def test_reuse(run: Run) -> None:
     rows = run("reuse.py --size 30")["results"]
-    assert len(rows) == 11
-    assert all(
-        row["backward_error"] < 1e-14 and row["met"] == (row["ms"] <= row["budget_ms"]) for row in rows
-    )
+    assert all(row["backward_error"] < 1e-14 for row in rows)
+    assert {row["peer"] in USUAL_CALLS for row in rows if row["case"].startswith("update")} == {True}
+
+
+def test_overhead(run: Run) -> None:
+    rows = run("overhead.py --seconds 0 --only general?3 upper*?3,?named lstsq?100???3,?deficient")["results"]
+    assert len(rows) == 3
+    assert all(row["over_fastest"] >= row["over_scipy"] > 0 for row in rows)
