@@ -1,10 +1,11 @@
 """The bytes and messages of each rank in an LU, and the time on A100s by a model that reproduces them.
 
 Run it on 16 ranks for the counts; they may share cores, since nothing is timed. The ranks are CPUs that
-emulate FP16, and send what GPUs would. On one rank it gives the model's times alone.
+emulate FP16, and send what GPUs would. On one rank it gives the model's figures alone.
 """
 
 import argparse
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,20 +15,25 @@ from unittest import mock
 import numpy as np
 from harness import output, ranks
 from harness.arguments import parser_for, positive
+from harness.grid_cost import Cluster, GridCost, default_layout, fastest_layout
 from harness.output import Row
 from threadpoolctl import threadpool_limits
 
 import tcsolve
 from tcsolve import mpi
 from tcsolve.device import CPU
-from tcsolve.device.profile import TABLE
-from tcsolve.driver.grid_cost import Cluster, GridCost, cheapest_layout
+from tcsolve.device.profile import TABLE, for_host
 from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.transports import Transport
 
 GRIDS = [(1, 4), (2, 2), (4, 1), (2, 3), (2, 4), (3, 3), (3, 4), (1, 16), (4, 4)]
 ORDERS = {8: 200_000, 16: 280_000, 128: 800_000, 1120: 2_400_000}  # A and its factors take 60 GB of each GPU
 A100, GPUS_PER_NODE = TABLE["a100"], 8
+# The clusters on which the default layout is judged: (ranks, ranks per node), and orders n/√ranks.
+CLUSTERS = {
+    "a100": ([(2, 8), (4, 8), (8, 8), (8, 4), (16, 16), (16, 8), (32, 8), (128, 8)], [3500, 17_500, 70_000]),
+    "cpu": ([(2, 64), (4, 64), (8, 64), (16, 64), (64, 64), (64, 32), (256, 64)], [1000, 3000, 10_000]),
+}
 
 _COUNTS = [
     ("grid", "grid", ""),
@@ -38,7 +44,7 @@ _COUNTS = [
     ("messages", "messages", ".0f"),
     ("model", "modelled_messages", ".0f"),
     ("votes", "votes", ""),
-    ("votes in an application", "votes_in_application", ""),
+    ("votes in a preconditioner solve", "votes_in_solve", ""),
 ]
 _PARTS = "update", "panels", "block rows", "waiting for panels", "waiting for block rows"
 _TIMES = [
@@ -50,7 +56,16 @@ _TIMES = [
     ("seconds", "seconds", ".1f"),
     ("of the products' rate", "efficiency", ".0%"),
     *((part, f"parts.{part}", ".2f") for part in _PARTS),
-    ("an application", "application", ".2f"),
+    ("an iteration", "iteration", ".2f"),
+]
+_LAYOUTS = [
+    ("device", "device", ""),
+    ("ranks", "ranks", ""),
+    ("nodes", "nodes", ""),
+    ("n", "n", ""),
+    ("default", "default", ""),
+    ("fastest", "fastest", ""),
+    ("ratio of times", "ratio", ".2f"),
 ]
 
 
@@ -91,7 +106,7 @@ def count(comm: Any, grid: tuple[int, int], n: int, block: int) -> Row:
     a = mpi.distribute(whole, comm, grid, block)
     with counting() as factoring:
         solver = tcsolve.factorize(a, precision="fp16", device="cpu")
-    with counting() as applying:
+    with counting() as solving:
         solver.aspreconditioner() @ np.ones(n)
     sent, received, messages = (comm.allgather(factoring[key]) for key in ("sent", "received", "messages"))
     size, modelled_messages = GridCost(Cluster.of_gpus([0] * comm.size, A100), n, grid, block).traffic()
@@ -107,14 +122,14 @@ def count(comm: Any, grid: tuple[int, int], n: int, block: int) -> Row:
         "messages": np.mean(messages),
         "modelled_messages": modelled_messages,
         "votes": factoring["votes"],
-        "votes_in_application": applying["votes"],
+        "votes_in_solve": solving["votes"],
     }
 
 
 def predict(gpus: int, n: int, searches: bool) -> Row:
-    """Model an FP16 factorization on DGX nodes, with the grid and the block that would be the default."""
+    """Model an FP16 factorization on DGX nodes, with the default grid and block size."""
     cluster = Cluster.of_gpus([rank // GPUS_PER_NODE for rank in range(gpus)], A100)
-    cost = GridCost(cluster, n, *cheapest_layout(cluster, (n, n), searches=searches), searches)
+    cost = default_layout(cluster, n, searches)
     parts = cost.factorization()
     return {
         "pattern": "tcsolve" if searches else "unpivoted",
@@ -125,8 +140,26 @@ def predict(gpus: int, n: int, searches: bool) -> Row:
         "seconds": sum(parts.values()),
         "efficiency": 2 / 3 * n**3 / (gpus * A100.fp16 * 1e12) / sum(parts.values()),
         "parts": parts,
-        "application": cost.application(),
+        "iteration": cost.iteration(),
     }
+
+
+def compare_layouts() -> Iterator[Row]:
+    """Yield the modelled time of a solve with the default layout, over that with the fastest layout."""
+    for device, (clusters, orders) in CLUSTERS.items():
+        for (size, per_node), order in itertools.product(clusters, orders):
+            nodes, n = [rank // per_node for rank in range(size)], round(order * size**0.5)
+            cluster = Cluster.of_cpus(nodes, for_host(1)) if device == "cpu" else Cluster.of_gpus(nodes, A100)
+            default, fastest = default_layout(cluster, n), fastest_layout(cluster, n)
+            yield {
+                "device": device,
+                "ranks": size,
+                "nodes": len(set(nodes)),
+                "n": n,
+                "default": "{}x{}, block {}".format(*default.grid, default.block),
+                "fastest": "{}x{}, block {}".format(*fastest.grid, fastest.block),
+                "ratio": default.total() / fastest.total(),
+            }
 
 
 def parse() -> argparse.Namespace:
@@ -154,7 +187,9 @@ def main() -> None:
     output.print_table(
         "A MODEL of FP16 factorizations on A100s, in which every local search passes", _TIMES, times
     )
-    output.save(arguments.json, output.machine(CPU), results=counts, model=times)
+    layouts = list(compare_layouts())
+    output.print_table("The same MODEL: the default layout beside the fastest", _LAYOUTS, layouts)
+    output.save(arguments.json, output.machine(CPU), results=counts, model=times, layouts=layouts)
 
 
 if __name__ == "__main__":

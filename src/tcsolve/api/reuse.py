@@ -16,7 +16,7 @@ from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.structure import declared
 from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.departure import collective
-from tcsolve.mpi.geometry import agree_on_geometry, line_of
+from tcsolve.mpi.geometry import agree_on_geometry, row_grid
 from tcsolve.options import Options, parse, require_count
 from tcsolve.solver import Solver
 
@@ -119,7 +119,7 @@ def load(path: str | os.PathLike[str], comm: Any = None, *, device: str | None =
     """
     with ExitStack() as stack:
         comms = None if comm is None else stack.enter_context(collective(comm))
-        line = SOLO if comms is None else line_of(comms)
+        line = SOLO if comms is None else row_grid(comms)
         require_agreement(line, call="load", path=os.fspath(path))
         stream = None if line.rank else stack.enter_context(Path(path).open("rb"))
         solver = Solver.__new__(Solver)

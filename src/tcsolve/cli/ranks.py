@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tcsolve.arrays import T
 from tcsolve.mpi.departure import collective, share
-from tcsolve.mpi.geometry import line_of
+from tcsolve.mpi.geometry import row_grid
 from tcsolve.mpi.runtime import abort, launched, load_mpi, require_whole_world
 
 
@@ -45,14 +45,14 @@ class Ranks:
         """Make this rank's own GPU the current one, which "cuda" means and the solver picks by itself."""
         if self.comm is not None:
             with collective(self.comm, asleep=True) as comms:
-                line_of(comms).choose_gpu()
+                row_grid(comms).choose_gpu()
 
     def allgather(self, value: T) -> list[T]:
         """The value of every rank, on every rank."""
         if self.comm is None:
             return [value]
         with collective(self.comm, asleep=True) as comms:
-            return line_of(comms).allgather(value)
+            return row_grid(comms).allgather(value)
 
     def map(self, function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
         """As the built-in, but the ranks take turns, and each gets all the results."""
@@ -70,7 +70,7 @@ class Ranks:
             if self.is_root:
                 result = step()
         with collective(self.comm) as comms:
-            shared: T = line_of(comms).bcast(result)
+            shared: T = row_grid(comms).bcast(result)
         return shared
 
     @contextlib.contextmanager

@@ -36,7 +36,7 @@ class Communicators:
         self.mpi = load_mpi()
         self.world, self.roll = world, roll
         self.owned = [world]  # every communicator that has to be freed
-        self.local_rank, self.neighbours, self.node = locate_on_node(world)
+        self.local_rank, self.ranks_on_node = locate_on_node(world)
         self.transports: dict[Any, Any] = {}
         self._lines = {  # this rank's row and column in each grid
             (1, world.size): (world, self.mpi.COMM_SELF),

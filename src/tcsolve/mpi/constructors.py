@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, device_of, gpu, to_host
 from tcsolve.device.layout import spans
-from tcsolve.driver.grid_cost import Pair
 from tcsolve.io.matrix_file import MatrixFile, open_matrix
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
@@ -21,7 +20,7 @@ from tcsolve.matrix.inputs.validation import as_stored, result_dtype
 from tcsolve.mpi import signals
 from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.departure import collective
-from tcsolve.mpi.geometry import agree_on_geometry, line_of
+from tcsolve.mpi.geometry import Pair, agree_on_geometry, row_grid
 
 _TILE = 512  # the most rows and columns that `f` is asked for at once
 
@@ -44,9 +43,10 @@ def distribute(
     comm : mpi4py.MPI.Intracomm
         The ranks that share the matrix.
     grid : (int, int), optional
-        The process grid P × Q. By default a cost model chooses it, knowing which ranks share a node.
+        The process grid P × Q. By default it is 1 × Q for up to 8 ranks on one node, and otherwise
+        the squarest grid. A tall matrix gets one process row, and a wide matrix one process column.
     block : int, optional
-        The order of the blocks, which is also the width of the panels. By default the model chooses it too.
+        The order of the blocks, which is also the width of the panels. The default suits the device.
     root : int
         The rank that holds `a`.
     transport : {"nccl", "cuda-mpi", "staged"}, optional
@@ -54,7 +54,7 @@ def distribute(
         first of the three that works. CPU ranks ignore it.
     """
     with collective(comm) as comms:
-        line = line_of(comms)
+        line = row_grid(comms)
         require_agreement(line, call="distribute", root=root)
         if root not in range(line.size):
             raise ValueError(f"root must be a rank from 0 to {line.size - 1}, not {root!r}")
@@ -192,7 +192,7 @@ def load(
 
 def _require_one_matrix(comms: Communicators, file: MatrixFile, status: os.stat_result, dtype: DType) -> None:
     """One path may lead to a copy on each node. If the files are several, one rank reads all of each."""
-    line = line_of(comms)
+    line = row_grid(comms)
     mine = file.name, status.st_ino, status.st_size, status.st_ctime_ns  # no copy keeps that time
     files, checksums = zip(*line.allgather((mine, file.sample_checksum(dtype))), strict=True)
     if len(set(checksums)) == 1 and len(set(files)) > 1:

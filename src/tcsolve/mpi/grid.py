@@ -37,7 +37,7 @@ class Grid(Comm):
         self._comms, self._shape, self._wanted = comms, shape, wanted
         self.rank, self.size = comms.world.rank, comms.world.size
         self._scopes = comms.split(shape)
-        self.sharers = comms.neighbours
+        self.sharers = comms.ranks_on_node
         self._transport = self._connect_gpus(device) if device.is_gpu else Transport(device, self._scopes)
         self.transport = self._transport.name
         self._ticket = comms.issue_ticket()
@@ -94,7 +94,7 @@ class Grid(Comm):
     def warn_of_idle_gpus(self, device: Device) -> None:
         """A share on a GPU stays there, and a program that chooses none makes them all on the first."""
         own = gpu_for(self._comms.local_rank)
-        is_crowded = self.sharers > math.ceil(self._comms.neighbours / gpu_count())
+        is_crowded = self.sharers > math.ceil(self._comms.ranks_on_node / gpu_count())
         message = (
             f"rank {self.rank} shares {device.name} with other ranks while other GPUs are idle: "
             f"make its share under cupy.cuda.Device({own}), or pass a NumPy array"

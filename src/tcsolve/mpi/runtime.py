@@ -74,20 +74,20 @@ def require_whole_world() -> None:
         )
 
 
-def locate_on_node(comm: Any) -> tuple[int, int, int]:
-    """Return this rank's number on its node, how many ranks of `comm` are there, and the first of them.
+def locate_on_node(comm: Any) -> tuple[int, int]:
+    """Return this rank's number on its node, and how many ranks of `comm` are on that node.
 
     This is collective. The launcher's number is preferred, since it counts the ranks outside `comm` too.
     """
     mpi = load_mpi()
     node = comm.Split_type(mpi.COMM_TYPE_SHARED)
-    number, count, first = int(node.rank), int(node.size), int(node.bcast(comm.rank))
+    number, count = int(node.rank), int(node.size)
     node.Free()
     for names in _LAUNCHERS:
         if (told := _numbers(*names))[:2] == (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size):
-            return told[2], count, first
+            return told[2], count
     # A launcher that says nothing is taken to fill one node after another.
-    return number if comm.size == mpi.COMM_WORLD.size else int(mpi.COMM_WORLD.rank), count, first
+    return number if comm.size == mpi.COMM_WORLD.size else int(mpi.COMM_WORLD.rank), count
 
 
 def gpu_for(number: int) -> int | None:

@@ -145,9 +145,10 @@ def test_the_model_of_traffic_reproduces_the_counts(run: Run) -> None:
     for row in rows.values():
         assert row["modelled_over_n2"] == pytest.approx(row["received_over_n2"], rel=0.15)
         assert row["modelled_messages"] == pytest.approx(row["messages"], rel=0.1)
-        assert row["votes_in_application"] < 10  # however many blocks there are
+        assert row["votes_in_solve"] < 10  # however many blocks there are
     assert rows["2x2"]["received_over_n2"] < rows["1x4"]["received_over_n2"]
     assert [row["gpus"] for row in data["model"][::2]] == [8, 16, 128, 1120]
+    assert max(row["ratio"] for row in data["layouts"]) < 1.1
     assert "MODEL" in data["printed"]
 
 

@@ -1,4 +1,4 @@
-"""The modelled traffic and seconds of an LU on a grid, from which the default grid and block follow.
+"""A model of the traffic and the time of an LU factorization on a process grid.
 
 Each quantity is a vector with an entry for each step of factors/blocked.py. Every local search for pivots
 is taken to pass. A step lasts as long as a rank's work, or as the longest chain of work and messages.
@@ -17,19 +17,16 @@ from tcsolve.device.profile import Profile
 from tcsolve.driver.cost import EXCHANGE
 from tcsolve.factors.blocked import LEAD
 from tcsolve.factors.pivoting import LEAST_LOCAL_BLOCKS
+from tcsolve.mpi.geometry import Pair, default_block, default_grid
 from tcsolve.precision import FP16, FP32, FP64, Precision
 
-Pair = tuple[int, int]
-_LEAST_BLOCK, _BLOCKS_PER_RANK = 16, 8  # with fewer blocks, the shares and the workspace would be uneven
-_BLOCKS_TRIED = 4  # powers of two, from the widest down
-_APPLICATIONS = 10  # of the factors, in a typical refinement
+_ITERATIONS = 10  # in a typical refinement
 _PIVOT = 4  # bytes
 _PASSES_TO_DIVIDE, _PASSES_TO_SEARCH = 7, 17  # over a strip: a fit to the yardstick of benchmarks/ledger.py
-_A_TIE = 1.03  # the model is too coarse to tell such times apart
 
 
 class Cluster(NamedTuple):
-    """Ranks of one kind, and the GB/s at which one receives from its own node and from another."""
+    """Identical ranks, and the GB/s at which a rank receives from inside its node and between nodes."""
 
     nodes: Sequence[int]  # of each rank
     profile: Profile
@@ -73,12 +70,12 @@ class GridCost:
 
     @cached_property
     def _after(self) -> Array:
-        """The blocks after the panel."""
+        """The number of blocks after the panel."""
         return np.arange(ceil_div(self.n, self.block))[::-1]
 
     @cached_property
     def _leading(self) -> Array:
-        """Those of them in the first part of the block row, which only a process column divides."""
+        """The blocks in the first part of the block row, which is split in two only if P > 1."""
         (p, q), after = self.grid, self._after
         return np.minimum(after, q * -(-after // (LEAD * q))) if p > 1 else after
 
@@ -102,7 +99,7 @@ class GridCost:
         square, pivots = np.full(len(after), nb * nb * self._word), nb * _PIVOT * self.searches
 
         is_tournament = self.searches & ((after < (LEAST_LOCAL_BLOCKS - 1) * p) | (precision is FP64))
-        rivals = np.minimum(after, p - 1) * is_tournament
+        opponents = np.minimum(after, p - 1) * is_tournament
         # A pivot row is another rank's as often as any row of the panel is. It moves in every column.
         crossing = 1 - (after // p + 1) / (after + 1)
         swapped = is_tournament * crossing * nb * self.n / q * self._word
@@ -113,10 +110,10 @@ class GridCost:
 
         of_panel = np.minimum(after / p, 1) + self.searches + 1 / p  # L21, the pivots and L11
         return {
-            "entrants": Flow(square + pivots, 2, rivals, down),
+            "candidates": Flow(square + pivots, 2, opponents, down),
             "U11": Flow(square + pivots, 1 + self.searches, p - 1, down),
             "L21": Flow((after * packed + square) / p + pivots, of_panel, p * (q - 1), along),
-            "swaps": Flow(swapped, rivals * (1 + (leading < after) + 1 / q), 2 * q, down),
+            "swaps": Flow(swapped, opponents * (1 + (leading < after) + 1 / q), 2 * q, down),
             "first U12": block_row(leading),
             "second U12": block_row(after - leading),
         }
@@ -164,9 +161,9 @@ class GridCost:
 
         # From one panel to the next: the diagonal's rank factors its rows, and then the others divide theirs.
         column = (profile.own_column if profile.own_leaf else profile.column) * (1 if self.searches else 0.3)
-        rounds = np.ceil(np.log2(flows["entrants"].receivers + 1))  # of a tournament
+        rounds = np.ceil(np.log2(flows["candidates"].receivers + 1))  # of a tournament
         by_panels = panel * min(p, 2) + (1 + rounds) * nb * column * 1e-6 + EXCHANGE * (p > 1)
-        by_panels += rounds * wire["entrants"] + wire["U11"] + wire["L21"]
+        by_panels += rounds * wire["candidates"] + wire["U11"] + wire["L21"]
         if p == 1:
             by_panels += block_row + first * update
             by_rows = np.zeros(len(after))
@@ -183,7 +180,7 @@ class GridCost:
         work["waiting for block rows"] = waits * (by_panels < by_rows)
         return {name: float(seconds.sum()) for name, seconds in work.items()}
 
-    def application(self) -> float:
+    def iteration(self) -> float:
         """The seconds for one solve with the factors and one product with A (matrix/ring.py)."""
         (p, q), n = self.grid, self.n
         reads = n * n / (p * q) * self._work(entries=1 + 8 / self._word)
@@ -194,29 +191,19 @@ class GridCost:
         return float(reads + chain + sums)
 
     def total(self) -> float:
-        return sum(self.factorization().values()) + _APPLICATIONS * self.application()
+        return sum(self.factorization().values()) + _ITERATIONS * self.iteration()
 
 
-def cheapest_layout(
-    cluster: Cluster, shape: Pair, grid: Pair | None = None, block: int | None = None, searches: bool = True
-) -> tuple[Pair, int]:
-    """Return the grid and the block, each as given or else the best."""
-    (m, n), ranks = shape, len(cluster.nodes)
-    if grid is None and m != n:  # QR gathers its panels, unless each is on one rank
-        grid = (1, ranks) if m > n else (ranks, 1)
-    order, candidates = max(1, min(shape)), []
-    grids = [grid] if grid else [(p, ranks // p) for p in range(1, ranks + 1) if ranks % p == 0]
-    without_idle_ranks = [each for each in grids if max(each) <= ceil_div(order, block or _LEAST_BLOCK)]
-    for p, q in without_idle_ranks or grids:
-        widest = min(m // p, n // q) // _BLOCKS_PER_RANK
-        least = _LEAST_BLOCK if m == n else min(_LEAST_BLOCK, max(1, ceil_div(order, ranks)))
-        most = min(widest, 2 * cluster.profile.block)
-        powers = [1 << k for k in range(most.bit_length()) if 1 << k >= least][-_BLOCKS_TRIED:] or [least]
-        candidates += [
-            GridCost(cluster, order, (p, q), nb, searches) for nb in ([block] if block else powers)
-        ]
-    seconds = [each.total() for each in candidates]
-    # Fewer process rows suffer less from searches that fail, and wider blocks from slow messages.
-    tied = [each for each, time in zip(candidates, seconds, strict=True) if time <= _A_TIE * min(seconds)]
-    best = min(tied, key=lambda each: (each.grid[0], -each.block))
-    return best.grid, best.block
+def default_layout(cluster: Cluster, n: int, searches: bool = True) -> GridCost:
+    """Return the model for the grid and the block size that tcsolve would choose."""
+    grid = default_grid((n, n), len(cluster.nodes), is_one_node=len(set(cluster.nodes)) == 1)
+    return GridCost(cluster, n, grid, default_block((n, n), grid, cluster.profile.block), searches)
+
+
+def fastest_layout(cluster: Cluster, n: int, searches: bool = True) -> GridCost:
+    """Search every grid, with block sizes from an eighth of the widest that balances the load up to it."""
+    ranks, candidates = len(cluster.nodes), []
+    for grid in ((p, ranks // p) for p in range(1, ranks + 1) if ranks % p == 0):
+        widest = default_block((n, n), grid, 2 * cluster.profile.block)
+        candidates += [GridCost(cluster, n, grid, widest >> k, searches) for k in range(4)]
+    return min(candidates, key=GridCost.total)
