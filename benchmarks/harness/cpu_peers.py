@@ -8,7 +8,7 @@ from scipy.linalg import lapack
 from harness import usual_calls
 from harness.answer import Answer
 from tcsolve.cli.tune.timing import Call, Contender
-from tcsolve.device.cpu import fortran
+from tcsolve.device.cpu import fortran, host
 
 
 def _require_success(routine: str, info: int) -> None:
@@ -24,7 +24,7 @@ def _refining(routine: str, a: np.ndarray, b: np.ndarray) -> Call:
         x, work, single = np.empty(n), np.empty(n), np.empty(n * (n + 1), np.float32)
         pivots, (count, info) = np.empty(n, fortran.INTEGER), np.zeros((2, 1), fortran.INTEGER)
         head = (n, 1, a, n, pivots) if routine == "dsgesv" else ("L", n, 1, a, n)
-        fortran.call(routine.removeprefix("d"), a.dtype, *head, b, n, x, n, work, single, count, info)
+        host.bind(routine.removeprefix("d"), a.dtype, *head, b, n, x, n, work, single, count, info)()
         _require_success(routine, info[0])
         return Answer(x, int(count[0]))
 

@@ -85,7 +85,7 @@ def merge_parts(launch: Launch, part_y: View, part_z: View, y: View, z: View, si
 
 
 @row
-def survey(
+def scan(
     launch: Launch, out: View, a: View, rows: int, x: View, sizes: View, products: View, *_: Any
 ) -> Work:
     vectors = (8 * a.m if rows else 0) + (x.bytes + 2 * products.bytes if x.data else 0)

@@ -190,7 +190,7 @@ def test_nearly_equal_columns_are_solved_from_fp16(cupy, a):
     assert_contract(a, tcsolve.solve(cupy.asarray(a), b, precision="fp16"), b)
 
 
-@pytest.mark.parametrize("fault", ["window", "division", "inverse", "substitution", "survey"])
+@pytest.mark.parametrize("fault", ["window", "division", "inverse", "substitution", "scan"])
 def test_a_wrong_kernel_costs_a_climb_and_not_the_answer(monkeypatch, fault):
     def spoil(owner, name, damage):
         right = getattr(owner, name)
@@ -210,11 +210,11 @@ def test_a_wrong_kernel_costs_a_climb_and_not_the_answer(monkeypatch, fault):
     else:
         monkeypatch.setattr("tcsolve.driver.survey.is_sampled", lambda a: True)
         monkeypatch.setattr("tcsolve.factors.scaling.is_sampled", lambda a: True)
-        spoil(launch, "survey", lambda _, out, *rest: out.__imul__(abs(out)))
+        spoil(launch, "scan", lambda _, out, *rest: out.__imul__(abs(out)))
     a, b = normal(96, 96), normal(96)
     x, report = tcsolve.solve_with_report(a, b, precision=LADDER, device="cuda", maxiter=20, leaf=8)
     assert_contract(a, x, b)
-    assert report.precision == ("fp32" if fault == "survey" else "fp64")
+    assert report.precision == ("fp32" if fault == "scan" else "fp64")
 
 
 # ---- One pass over A
@@ -227,7 +227,7 @@ def passes(monkeypatch):
     """Count the passes over all of a matrix of order N, in either order."""
     monkeypatch.setattr("tcsolve.matrix.structure._LARGEST_SCANNED_AT_ONCE", 1)  # for its zeros
     entries = []
-    for owner, name, place in (launch, "survey", 1), (launch, "reduce", 1), (Cuda, "convert", 2):
+    for owner, name, place in (launch, "scan", 1), (launch, "reduce", 1), (Cuda, "convert", 2):
         real = getattr(owner, name)
         monkeypatch.setattr(
             owner,

@@ -3,10 +3,10 @@
 from typing import cast
 
 from tcsolve.arrays import Array, CupyArray
-from tcsolve.device.base import Device
+from tcsolve.device.base import Device, is_cupy
 from tcsolve.device.cpu.host import CPU
 from tcsolve.device.cuda.gpu import gpu
-from tcsolve.device.discovery import gpu_count, host_memory, is_cupy, load_cupy
+from tcsolve.device.discovery import gpu_count, host_memory, load_cupy
 from tcsolve.device.operands import PackedB
 
 __all__ = ["CPU", "Device", "PackedB", "gpu", "gpu_count", "host_memory", "is_cupy", "load_cupy"]

@@ -4,6 +4,7 @@ Matrices are views in either memory order. Nothing here waits for the device unl
 defaults suit a device that works in the host's memory and has finished when a call returns.
 """
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -29,12 +30,23 @@ from tcsolve.device.layout import (
 )
 from tcsolve.device.operands import WORDS, Operand, PackedB, column_major_product, short_sums
 from tcsolve.device.profile import Profile
-from tcsolve.precision import TINY, Precision, double
+from tcsolve.precision import FP64, TINY, Precision, double
 
 Context = AbstractContextManager[Any]
 Piece = tuple[slice, slice, Array]  # rows, columns, and the entries there
 OVERWRITE = 0  # the `sign` of a product that replaces its target, where ±1 add to it
 _MOST_STRIPS_AT_ONCE = 16  # more vectors repay a larger temporary, up to this many
+_INT8_MARGIN = 1.25
+
+
+def is_cupy(array: object) -> bool:
+    cupy = sys.modules.get("cupy")  # no CuPy array can exist before CuPy has been imported
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+def int8_is_faster(profile: Profile) -> bool:
+    """Whether INT8 products beat FP64 ones by enough to make up for the blocked algorithm's slower panels."""
+    return profile.int8 > _INT8_MARGIN * profile.fp64
 
 
 class Device(ABC):
@@ -275,14 +287,12 @@ class Device(ABC):
         """c ← c − a b for packed a and b, with FP32 sums if they are of less. `c` is row-major."""
         if not (c.size and a.size):
             return
-        if not self._takes_tensor_cores(precision):
+        by_int8 = precision is FP64 and int8_is_faster(self.profile) and self.has_int8_fp64
+        if not (precision.tensor_core or by_int8):
             self.gemm(c, a, b.data, -1.0, 1.0)
             return
         for terms in short_sums(a.shape[1], precision):
             self._reduced_update(c, a[:, terms], b.rows(terms, a.shape[1]), precision)
-
-    def _takes_tensor_cores(self, precision: Precision) -> bool:
-        return precision.tensor_core
 
     @abstractmethod
     def _pack_a(self, out: Array, a: Array, precision: Precision, conjugate: bool) -> None: ...

@@ -26,11 +26,6 @@ def load_cupy(module: str = "cupy") -> Any:
         ) from error
 
 
-def is_cupy(array: object) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(array, cupy.ndarray)
-
-
 def require_gpus() -> int:
     """Return the number of GPUs, or raise with the reason why there is none."""
     runtime = load_cupy().cuda.runtime

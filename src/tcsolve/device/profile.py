@@ -6,8 +6,6 @@ device at hand, and `profile_file` keeps it.
 
 from dataclasses import dataclass, replace
 
-_INT8_MARGIN = 1.25  # the rest of a blocked FP64 factorization is slower than cuSOLVER's one call
-
 
 @dataclass(frozen=True)
 class Profile:
@@ -28,10 +26,6 @@ class Profile:
     own_column: float = 0.6  # microseconds per column of such leaves
     room: float = 0.1  # the share of the multiprocessors that an update leaves to the panel beside it
     int8: float = 0.0  # TFLOP/s of FP64 products that cuBLAS forms on INT8 Tensor Cores; 0 until measured
-
-    @property
-    def int8_pays(self) -> bool:
-        return self.int8 > _INT8_MARGIN * self.fp64
 
     def times(self, arithmetic: float, memory: float) -> "Profile":
         """The row of a device that has so many times this one's rates and bandwidth."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from tcsolve.device.base import int8_is_faster
 from tcsolve.device.cuda.leaf import widest
 from tcsolve.device.cuda.splitting import LONGEST_SPAN
 from tcsolve.device.layout import ceil_div, round_up
@@ -40,7 +41,7 @@ def choose_blocking(
     # The last rung keeps to the vendor's leaves and substitutions.
     own_leaf = device.is_gpu and precision is not FP64 and profile.own_leaf
     if device.is_gpu:
-        by_int8 = precision is FP64 and profile.int8_pays and device.has_int8_fp64 and n > profile.block
+        by_int8 = precision is FP64 and int8_is_faster(profile) and device.has_int8_fp64 and n > profile.block
         is_small = n <= _ONE_CALL_GPU_ORDER and not (settings.ladder or own_leaf or by_int8)
     else:
         cost = Cost(profile, (n, n), is_complex=a.dtype.kind == "c")

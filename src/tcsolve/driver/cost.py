@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tcsolve.device.base import int8_is_faster
 from tcsolve.device.cuda.leaf import WIDEST_LEAF
 from tcsolve.device.profile import Profile
 from tcsolve.factors.blocked import BlockedMethod
@@ -43,7 +44,7 @@ class Cost(NamedTuple):
         is_own = profile.own_leaf and precision is not FP64 and self.method.has_one_call
         panels = n * 1e-6 * (profile.own_column if is_own else profile.column * self.method.panel_cost)
         panels += is_own * _SET_UP * profile.latency * 1e-6
-        if precision is FP64 and profile.int8_pays:  # the leaves, and their block rows, stay with FP64 units
+        if precision is FP64 and int8_is_faster(profile):  # leaves and their block rows stay on FP64 units
             natively = min(1.0, 1.5 * m * n * profile.leaf / self.method.flops(m, n))
             products *= natively + (1 - natively) * profile.fp64 / profile.int8
         if not precision.tensor_core:

@@ -70,7 +70,7 @@ def survey(a: Matrix, plan: Plan, into: Array | None) -> tuple[Findings, Draft]:
         scales = device.to_device(scales)
     for i, j, piece in device.pieces(a.local, into):
         given = None if scales is None else scales[i], None if x is None else x[:, j]
-        launch.survey(work[i, j], piece, *given, sizes[:, i], images[:, i], is_adjoint)
+        launch.scan(work[i, j], piece, *given, sizes[:, i], images[:, i], is_adjoint)
     maxima, sums = device.to_host(sizes)
     rows = exponents_for(maxima) if plan.rows is None else plan.rows
     findings = Findings(maxima, sums, images if is_for_cholesky else None)

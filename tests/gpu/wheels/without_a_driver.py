@@ -158,7 +158,7 @@ def instances():
         [f"factor_window<{t}, {kind}>" for t in singles for kind in ("PIVOTED", "UNPIVOTED", "CHOLESKY")],
     )
     yield "divide", [f"divide<{t}>" for t in singles]
-    yield "survey", ["survey<float, double, double>", "survey<cfloat, cdouble, cdouble>"]
+    yield "scan", ["scan<float, double, double>", "scan<cfloat, cdouble, cdouble>"]
     stored = "unsigned short, float, double, 2", "float, float, double, 4", "unsigned, cfloat, cdouble, 2"
     yield "substitute", [f"substitute<{types}>" for types in stored]
     yield "invert", [f"invert_blocks<{t}>" for t in singles]

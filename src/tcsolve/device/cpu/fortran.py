@@ -24,12 +24,13 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 # A capsule is named by its C signature, which tells a build with 64-bit integers from the usual one.
 _WIDE = b"64" in _name_of(cython_blas.__pyx_capi__["idamax"]).partition(b"(")[0]
 INTEGER = np.int64 if _WIDE else np.int32
-_Integer = ctypes.c_int64 if _WIDE else ctypes.c_int32
+C_INTEGER = ctypes.c_int64 if _WIDE else ctypes.c_int32
 _constants: list[Array] = []
 
 
 @functools.cache
-def _routine(name: str, arguments: int) -> Any:
+def exported(name: str, arguments: int) -> Any:
+    """Return the Fortran routine `name` as a C function that takes this many pointers."""
     capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(_pointer_of(capsule, _name_of(capsule)))
 
@@ -51,23 +52,3 @@ def scalar(value: float, dtype: DType) -> int:
     constant = np.array(value, dtype)
     _constants.append(constant)
     return constant.ctypes.data
-
-
-def call(routine: str, dtype: DType, *arguments: Any) -> None:
-    """Call `routine` for `dtype`. Strings are flags, floats are constants, and arrays pass their start."""
-    bind(routine, *arguments, dtype=dtype)()
-
-
-def bind(routine: str, *arguments: Any, dtype: DType) -> Callable[[], None]:
-    """Return that call, to be made later. The arrays have to outlive it."""
-    pointers: list[Any] = []
-    for value in arguments:
-        if isinstance(value, np.ndarray):
-            pointers.append(value.ctypes.data)
-        elif isinstance(value, str):
-            pointers.append(value.encode())
-        elif isinstance(value, float):
-            pointers.append(scalar(value, dtype))
-        else:
-            pointers.append(ctypes.byref(_Integer(value)))
-    return functools.partial(_routine(PREFIX[dtype.char] + routine, len(pointers)), *pointers)

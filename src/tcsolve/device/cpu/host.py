@@ -1,19 +1,22 @@
 """The host, through SciPy's BLAS and LAPACK."""
 
+import ctypes
+import functools
 import platform
 import sys
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import ThreadpoolController
 
-from tcsolve.arrays import Array, ArrayModule, CupyArray
-from tcsolve.device.base import Device
+from tcsolve.arrays import Array, ArrayModule, CupyArray, DType, T
+from tcsolve.device.base import Device, is_cupy
 from tcsolve.device.cpu import compensated, emulation, fortran
-from tcsolve.device.cpu.threads import blas_threads, share_out
 from tcsolve.device.cpu.truncation import truncated_product
-from tcsolve.device.discovery import core_count, host_memory, is_cupy, processor
+from tcsolve.device.discovery import core_count, host_memory, processor
 from tcsolve.device.layout import describe, diag, is_row_major, spans, strips, trans, uplo
 from tcsolve.device.operands import PackedB
 from tcsolve.device.profile import for_host
@@ -23,6 +26,9 @@ _FEW = 3  # up to this many vectors, a level-2 call for each beats one level-3 c
 _SERIAL_DOT = 8192  # OpenBLAS does a dot product of this length on one thread
 _TILE = 256  # the order of the squares in which a copy changes the memory order, within the cache
 _SWAP_ENTRIES, _LEAST_SWAP_WIDTH = 2**18, 64  # rows move through a temporary that small, in runs that long
+_MOST_THREADS = 16  # more threads find no more memory bandwidth
+_TILES_PER_THREAD = 8  # with fewer tiles, starting a thread costs more than it saves
+_BUFFER = 512  # entries; NumPy copies rows that are shorter than its buffer, which halves the speed
 _CORES = core_count()
 _CACHED_BYTES = 3 * 2**20 * max(2, _CORES)
 Cuts = Sequence[tuple[slice, slice]]
@@ -36,12 +42,11 @@ class Cpu(Device):
     is_gpu = False
     strip_entries = 2**16
     trusted_vectors = sys.maxsize
-    _blas = staticmethod(fortran.call)
     _pack_a = staticmethod(emulation.pack_a)
     _pack_b = staticmethod(emulation.pack_b)
 
     def kind(self) -> str:
-        threads = blas_threads() or _CORES
+        threads = _blas_threads() or _CORES
         return f"{processor()}, {threads} thread{'s' if threads > 1 else ''}"
 
     def free_bytes(self) -> int:
@@ -50,13 +55,16 @@ class Cpu(Device):
     def to_device(self, array: Array) -> Array:
         return cast(CupyArray, array).get(order="A") if is_cupy(array) else array
 
+    def _blas(self, routine: str, dtype: DType, *arguments: Any) -> None:
+        bind(routine, dtype, *arguments)()
+
     def trsm(self, t: Array, b: Array, lower: bool, unit: bool = False) -> None:
         if b.shape[1] > _FEW or not b.size:
             return super().trsm(t, b, lower, unit)
         by_rows, ld = describe(t)
         flags = uplo(lower, by_rows), trans(by_rows), diag(unit)
         for column in b.T:
-            fortran.call("trsv", b.dtype, *flags, len(t), t, ld, column, _step(column))
+            self._blas("trsv", b.dtype, *flags, len(t), t, ld, column, _step(column))
         return None
 
     def accumulate(self, a: Array, x: Array, out: Array, sign: int) -> None:
@@ -68,7 +76,7 @@ class Cpu(Device):
             strip = a[rows, columns]
             matrix = trans(by_rows), *(strip.T if by_rows else strip).shape, float(sign), strip, ld
             for source, target in zip(x[:, columns], out[:, rows], strict=True):
-                fortran.call("gemv", a.dtype, *matrix, source, _step(source), 1.0, target, _step(target))
+                self._blas("gemv", a.dtype, *matrix, source, _step(source), 1.0, target, _step(target))
         return None
 
     def _multiply_by_strips(self, a: Array, x: Array, out: Array, sign: int, magnitude: Array | None) -> None:
@@ -104,7 +112,7 @@ class Cpu(Device):
     def getrf(self, a: Array, own: bool = False) -> Array:
         pivots = np.empty(a.shape[1], fortran.INTEGER)
         with self._by_columns(a) as panel:
-            fortran.call("getrf", a.dtype, *a.shape, *panel, pivots, np.zeros(1, fortran.INTEGER))
+            self._blas("getrf", a.dtype, *a.shape, *panel, pivots, np.zeros(1, fortran.INTEGER))
         return (pivots - 1).astype(np.int32)
 
     def divide_rows(
@@ -118,14 +126,14 @@ class Cpu(Device):
     def potrf(self, a: Array) -> Array:
         by_rows, ld = describe(a)
         info = np.zeros(1, fortran.INTEGER)
-        fortran.call("potrf", a.dtype, uplo(lower=True, by_rows=by_rows), len(a), a, ld, info)
+        self._blas("potrf", a.dtype, uplo(lower=True, by_rows=by_rows), len(a), a, ld, info)
         return info
 
     def geqrf(self, a: Array) -> Array:
         n = a.shape[1]
         t, work = np.empty((2, n, n), a.dtype)
         with self._by_columns(a) as panel:  # geqrt is recursive, where geqrf would use level-2 BLAS
-            fortran.call("geqrt", a.dtype, *a.shape, n, *panel, t, n, work, np.zeros(1, fortran.INTEGER))
+            self._blas("geqrt", a.dtype, *a.shape, n, *panel, t, n, work, np.zeros(1, fortran.INTEGER))
         return t.diagonal().copy()
 
     def swap_rows(self, a: Array, pivots: Array) -> None:
@@ -146,8 +154,8 @@ class Cpu(Device):
             self.gemm(exact, left.astype(float), right.astype(float), alpha)
             c += exact
         elif precision.truncates:
-            sums = truncated_product(left.view(np.float32), emulation.as_real_b(right), precision)
-            c += (alpha * sums).view(c.dtype)
+            left, right = left.view(np.float32), emulation.as_real_b(right)
+            c += (alpha * truncated_product(left, right, precision, _in_parallel)).view(c.dtype)
         else:
             self.gemm(c, left, right, alpha, 1.0)
 
@@ -168,9 +176,9 @@ class Cpu(Device):
                     out[cut] = tile
 
         if is_row_major(a) == is_row_major(out):
-            share_out(work, list(strips(a, self.strip_entries)))
+            _in_parallel(work, list(strips(a, self.strip_entries)))
         else:
-            share_out(work, [(i, j) for i in spans(0, len(a), _TILE) for j in spans(0, a.shape[1], _TILE)])
+            _in_parallel(work, [(i, j) for i in spans(0, len(a), _TILE) for j in spans(0, a.shape[1], _TILE)])
 
     def row_maxima(self, a: Array, weights: Array | None, out: Array) -> None:
         def work(cuts: Cuts) -> Array:
@@ -187,7 +195,7 @@ class Cpu(Device):
                 np.maximum(most[rows], size.max(axis=1), out=most[rows])
             return most
 
-        for most in share_out(work, list(strips(a, self.strip_entries))):
+        for most in _in_parallel(work, list(strips(a, self.strip_entries))):
             np.maximum(out, most, out=out)
 
     def bandwidth(self, a: Array) -> tuple[int, int]:
@@ -202,6 +210,52 @@ class Cpu(Device):
 
     def combine(self, basis: Array, h: Array, out: Array, sign: int) -> None:
         out += np.einsum("jcn,cj->cn", basis, sign * h)
+
+
+def bind(routine: str, dtype: DType, *arguments: Any) -> Callable[[], None]:
+    """Prepare a call of a BLAS or LAPACK routine. The arrays have to outlive the function that is returned.
+
+    Fortran takes every argument by reference: a string is a flag, and a float a scalar of type `dtype`.
+    """
+    pointers: list[Any] = []
+    for value in arguments:
+        if isinstance(value, np.ndarray):
+            pointers.append(value.ctypes.data)
+        elif isinstance(value, str):
+            pointers.append(value.encode())
+        elif isinstance(value, float):
+            pointers.append(fortran.scalar(value, dtype))
+        else:
+            pointers.append(ctypes.byref(fortran.C_INTEGER(value)))
+    return functools.partial(fortran.exported(fortran.PREFIX[dtype.char] + routine, len(pointers)), *pointers)
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def _blas_threads() -> int | None:
+    """Return how many threads BLAS may use, or None if the library does not report it."""
+    return min((int(library.num_threads) for library in _blas_libraries()), default=None)
+
+
+def _in_parallel(work: Callable[[Sequence[Any]], T], tiles: Sequence[Any]) -> list[T]:
+    """Divide the `tiles` of a NumPy pass among as many threads as BLAS may use; return each one's result."""
+    count = max(1, min(_MOST_THREADS, len(tiles) // _TILES_PER_THREAD))
+    if count > 1:
+        count = min(count, _blas_threads() or count)
+
+    def run(i: int) -> T:
+        with np.errstate(all="ignore"):  # leaving the context also restores the size of the buffer
+            np.setbufsize(_BUFFER)
+            return work(tiles[i * len(tiles) // count : (i + 1) * len(tiles) // count])
+
+    if count == 1:
+        return [run(0)]
+    with ThreadPoolExecutor(count - 1) as pool:
+        others = pool.map(run, range(1, count))
+        return [run(0), *others]
 
 
 def _serial_product(strip: Array, x: Array) -> Array:

@@ -4,12 +4,10 @@ BLAS's trsv adds term after term to each entry, and in a large triangle that lea
 factorization does. Short sums mostly spare a reused solve its correction.
 """
 
-from functools import partial
-
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device.cpu import fortran
+from tcsolve.device.cpu.host import bind
 from tcsolve.device.layout import describe, diag, spans, trans, uplo
 
 _BLOCK = 256
@@ -22,20 +20,17 @@ class Substitution:
         n, (by_rows, ld) = len(t), describe(t)
         self._x, self._sums = x, sums = np.empty(n, t.dtype), np.empty(n, t.dtype)
         self._t = t  # which the calls point into
-        bind = partial(fortran.bind, dtype=t.dtype)
         flags = uplo(lower, by_rows), trans(by_rows), diag(unit)
         self._calls = []
         for i in spans(0, n, _BLOCK)[:: 1 if lower else -1]:
             # xᵢ ← Tᵢᵢ⁻¹ xᵢ
-            self._calls.append(bind("trsv", *flags, len(x[i]), t[i, i], ld, x[i], 1))
+            self._calls.append(bind("trsv", t.dtype, *flags, len(x[i]), t[i, i], ld, x[i], 1))
             rest = slice(i.stop, n) if lower else slice(0, i.start)
             if (strip := t[rest, i]).size:
                 # s = Tⱼᵢ xᵢ, and xⱼ ← xⱼ − s
-                shape = (strip.T if by_rows else strip).shape
-                self._calls.append(
-                    bind("gemv", trans(by_rows), *shape, 1.0, strip, ld, x[i], 1, 0.0, sums, 1)
-                )
-                self._calls.append(bind("axpy", len(strip), -1.0, sums, 1, x[rest], 1))
+                matrix = trans(by_rows), *(strip.T if by_rows else strip).shape, 1.0, strip, ld
+                self._calls.append(bind("gemv", t.dtype, *matrix, x[i], 1, 0.0, sums, 1))
+                self._calls.append(bind("axpy", t.dtype, len(strip), -1.0, sums, 1, x[rest], 1))
 
     def solve(self, b: Array) -> Array:
         """Return T⁻¹ b."""

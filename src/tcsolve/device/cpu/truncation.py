@@ -5,12 +5,11 @@ e among them, where a product's is the sum of its factors'. Each loses its bits 
 place than FP32 has. They are added exactly, and the result is cut to 24 bits. Both cuts go toward zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device.cpu.threads import share_out
 from tcsolve.device.layout import spans
 from tcsolve.precision import Precision
 
@@ -22,13 +21,13 @@ _TILE = 2**14  # entries of the result whose terms the cache holds
 _OF_ZERO = -1000  # an exponent that never is the largest
 
 
-def truncated_product(a: Array, b: Array, precision: Precision) -> Array:
-    """Return a b in float32, for float32 operands that have been rounded to this format."""
+def truncated_product(a: Array, b: Array, precision: Precision, in_parallel: Callable[..., object]) -> Array:
+    """Return a b in float32, for operands already rounded to `precision`. `in_parallel` runs the tiles."""
     (m, k), n = a.shape, b.shape[1]
     if not k * float(abs(a).max()) * float(abs(b).max()) < float(np.finfo(np.float32).max):
         return a @ b  # integers would hide NaN and overflow
     if m > n:  # NumPy is faster along long rows
-        return truncated_product(b.T, a.T, precision).T.copy()
+        return truncated_product(b.T, a.T, precision, in_parallel).T.copy()
     a, b = np.ascontiguousarray(a.T)[:, :, None], np.ascontiguousarray(b)[:, None, :]
     a_exponents, b_exponents = _exponents(a), _exponents(b)
     sums = np.zeros((m, n), np.float32)
@@ -39,7 +38,7 @@ def truncated_product(a: Array, b: Array, precision: Precision) -> Array:
                 largest = (a_exponents[step, rows] + b_exponents[step]).max(axis=0)
                 sums[rows] = _add(sums[rows], a[step, rows] * b[step], largest)
 
-    share_out(work, spans(0, m, max(1, _TILE // n)))
+    in_parallel(work, spans(0, m, max(1, _TILE // n)))
     return sums
 
 

@@ -7,17 +7,17 @@ from typing import Any, cast
 import numpy as np
 
 from tcsolve.arrays import Array, CupyArray, DType, T
-from tcsolve.device.base import OVERWRITE, Context, Device, Piece
+from tcsolve.device.base import OVERWRITE, Context, Device, Piece, is_cupy
 from tcsolve.device.cuda import launch, leaf, toolkit, tournament, upload
 from tcsolve.device.cuda.launch import C_TYPES, NULL, THREADS, WARP, view
 from tcsolve.device.cuda.libraries import ThreadStreams
 from tcsolve.device.cuda.splitting import halves, long_axis, short_copies, short_products
-from tcsolve.device.discovery import is_cupy, load_cupy, require_gpus
+from tcsolve.device.discovery import load_cupy, require_gpus
 from tcsolve.device.layout import ceil_div, describe, is_row_major, round_up, uplo
 from tcsolve.device.operands import PackedB, column_major_product
 from tcsolve.device.profile import for_gpu
 from tcsolve.errors import DeviceUnavailableError
-from tcsolve.precision import FP64, TINY, Precision, double, is_single
+from tcsolve.precision import TINY, Precision, double, is_single
 
 _FEW = 2 * launch.VECTORS_PER_READ  # up to this many vectors, our kernels beat cuBLAS
 _SINGLE_TO_DOUBLE_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio, which CuPy does not name
@@ -222,9 +222,6 @@ class Cuda(Device):
         scaling = out.scalars, peaks, peaks.size, precision.right_peak, precision.left_scale
         self._pack("pack_right", out.data, b, precision, *scaling, int(conjugate))
 
-    def _takes_tensor_cores(self, precision: Precision) -> bool:
-        return precision.tensor_core or (precision is FP64 and self.profile.int8_pays and self.has_int8_fp64)
-
     def _reduced_update(self, c: Array, a: Array, b: PackedB, precision: Precision) -> None:
         data = b.data
         if precision.parts and c.dtype.kind == "c":  # as one real product
@@ -247,20 +244,12 @@ class Cuda(Device):
     def to_fp64(self, a: Array) -> Array:
         if not is_single(a.dtype):
             return super().to_fp64(a)
-        out = self.xp.empty_like(a, double(a.dtype))
-        _widen()(a.real, out.real)
-        if a.dtype.kind == "c":
-            _widen()(a.imag, out.imag)
-        return out
+        return _cast_subnormals(a, self.xp.empty_like(a, double(a.dtype)))
 
     def to_dtype(self, a: Array, dtype: DType) -> Array:
         if is_single(a.dtype) or not is_single(dtype) or a.dtype.kind != dtype.kind:
             return super().to_dtype(a, dtype)
-        out = self.xp.empty(a.shape, dtype)
-        _narrow()(a.real, out.real)
-        if a.dtype.kind == "c":
-            _narrow()(a.imag, out.imag)
-        return out
+        return _cast_subnormals(a, self.xp.empty(a.shape, dtype))
 
     def _ones(self, n: int) -> Array:
         return self.xp.broadcast_to(self.xp.ones(1), (1, n))
@@ -328,9 +317,17 @@ def _from_zero() -> Any:
     return load_cupy().ElementwiseKernel("int32 pivot, int32 rows", "int32 out", body, "pivots_from_zero")
 
 
+def _cast_subnormals(a: Array, out: Array) -> Array:
+    """Convert between FP32 and FP64 and return `out`. CuPy's `astype` flushes subnormal numbers to zero."""
+    convert = _widen() if is_single(a.dtype) else _narrow()
+    convert(a.real, out.real)
+    if a.dtype.kind == "c":
+        convert(a.imag, out.imag)
+    return out
+
+
 @functools.cache
 def _widen() -> Any:
-    """CuPy's own conversion flushes subnormal numbers to zero."""
     body = 'double wide; asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"((float)a)); out = wide'
     return load_cupy().ElementwiseKernel("float32 a", "float64 out", body, "widen")
 

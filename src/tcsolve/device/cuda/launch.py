@@ -18,7 +18,7 @@ WARP, THREADS = 32, 256  # the kernels are written for blocks of this many threa
 ENOUGH_BLOCKS = 1024  # to keep any card busy
 MOST_THREADS = 1024  # of any block
 NULL: Any = 0  # a pointer to nothing
-_SURVEY_THREADS = 512
+_SCAN_THREADS = 512
 _SHORTEST_PART = 4096  # of a row; a shorter one would not repay the merge
 _VIEW = np.dtype([("data", "u8"), ("m", "i8"), ("n", "i8"), ("down", "i8"), ("across", "i8")])
 
@@ -115,12 +115,12 @@ def per_column(name: str, vectors: Array, *arguments: Any) -> None:
     function((len(vectors),), (threads,), arguments)
 
 
-def survey(
+def scan(
     out: Array, a: Array, rows: Array | None, x: Array | None, sizes: Array, products: Array, conjugate: bool
 ) -> None:
-    """Launch the kernel of survey.cu, which describes the arguments."""
+    """Launch the kernel of scan.cu, which describes the arguments."""
     height = 1 if is_row_major(a) else WARP
-    parts = min(max(WARP, 1 << (a.shape[1] // 32).bit_length()), _SURVEY_THREADS // height)
+    parts = min(max(WARP, 1 << (a.shape[1] // 32).bit_length()), _SCAN_THREADS // height)
     types = ", ".join(C_TYPES[array.dtype.char] for array in (out, a, products))
     arguments = view(out), view(a), address(rows), view(x), view(sizes), view(products), int(conjugate)
-    kernel("survey", f"survey<{types}>", index_of(a))((ceil_div(len(a), height),), (height, parts), arguments)
+    kernel("scan", f"scan<{types}>", index_of(a))((ceil_div(len(a), height),), (height, parts), arguments)

@@ -18,7 +18,7 @@ template <class V> __device__ inline Findings<V> merged(Findings<V> p, Findings<
 // The two rows of `sizes` and of `products` are merged with the findings.
 template <class Out, class In, class V>
 __global__ void __launch_bounds__(512, 1)
-survey(View<Out> out, View<const In> a, const double* rows, View<const V> x, View<double> sizes, View<V> products,
+scan(View<Out> out, View<const In> a, const double* rows, View<const V> x, View<double> sizes, View<V> products,
        i64 conjugate) {
     __shared__ Findings<V> partial[512];
     const int height = blockDim.x, parts = blockDim.y, t = threadIdx.y * height + threadIdx.x;
