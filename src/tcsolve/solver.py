@@ -16,7 +16,7 @@ from tcsolve.arrays import Array
 from tcsolve.device import CPU, device_of, load_cupy
 from tcsolve.driver.agreement import agree_on_problem
 from tcsolve.driver.determinant import find_determinant
-from tcsolve.driver.dispatch import Answer, answer, unwrap_to_keep
+from tcsolve.driver.dispatch import Answer, answer, unwrap_operand, unwrap_to_keep
 from tcsolve.driver.groups import answer_in_groups
 from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.placement import Handover, Keep
@@ -31,7 +31,7 @@ from tcsolve.io.saved.reading import LayOut, read_matrix
 from tcsolve.io.saved.writing import replacing_on_root, write_solver
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.distributed import identify, unwrap_operand
+from tcsolve.matrix.distributed import identify
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype

@@ -23,7 +23,7 @@ from scipy.linalg import LinAlgWarning
 from support import assert_contract, normal
 
 import tcsolve
-from tcsolve.matrix.inputs.interop import unwrap
+from tcsolve.matrix.inputs.validation import unwrap
 
 torch = require("torch")
 torch.cuda.is_available()  # it remembers the answer, so it has to look before any test hides the GPU

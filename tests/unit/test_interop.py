@@ -9,7 +9,7 @@ from support import assert_contract, normal
 
 import tcsolve
 from tcsolve.device import device_of
-from tcsolve.matrix.inputs.interop import unwrap
+from tcsolve.matrix.inputs.validation import unwrap
 
 
 class Foreign:

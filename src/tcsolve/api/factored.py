@@ -9,10 +9,10 @@ from tcsolve.api.reuse import unfactored
 from tcsolve.arrays import Array
 from tcsolve.device import device_of, to_host
 from tcsolve.direct.single import SmallFactors, factor_small, find_small_determinant, solve_factored
+from tcsolve.driver.dispatch import unwrap_operand
 from tcsolve.driver.routes import detect_structure
 from tcsolve.errors import LinAlgWarning, SingularMatrixError, warn_caller
 from tcsolve.matrix.comm import SOLO, Comm
-from tcsolve.matrix.distributed import unwrap_operand
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype

@@ -8,14 +8,14 @@ import numpy as np
 
 from tcsolve.api.gradients import Request, find_framework
 from tcsolve.arrays import Array
-from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, unwrap_matrix
+from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, unwrap_matrix, unwrap_operand
 from tcsolve.driver.routes import defers_check_of_b
 from tcsolve.errors import warn_caller
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.distributed import DistributedMatrix, unwrap_operand
-from tcsolve.matrix.inputs.interop import Restore, follows_b, unwrap
+from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
-from tcsolve.matrix.inputs.validation import lapack_dtype, require_finite, result_dtype
+from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype, unwrap
 from tcsolve.matrix.problem import Problem, ScipyCall
 from tcsolve.matrix.structure import declared
 from tcsolve.options import Options, parse, require_one_of

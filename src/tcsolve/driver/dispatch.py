@@ -11,12 +11,12 @@ from tcsolve.driver.ladder import Ladder
 from tcsolve.driver.placement import Keep, choose_device
 from tcsolve.driver.routes import solve_batch, solve_one
 from tcsolve.errors import ConvergenceError
-from tcsolve.matrix.comm import SOLO
+from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.distributed import DistributedMatrix
-from tcsolve.matrix.inputs.interop import Restore, unwrap
+from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
+from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout
-from tcsolve.matrix.inputs.validation import as_stored, require_finite
+from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import FP64
@@ -38,6 +38,13 @@ def guard_of(a: Any) -> AbstractContextManager[object]:
 
 def unwrap_matrix(a: Any) -> tuple[Matrix | Array, Restore]:
     return (a._matrix, a._matrix.device.to_device) if isinstance(a, DistributedMatrix) else unwrap(a, "a")
+
+
+def unwrap_operand(value: Any, name: str, comm: Comm | None) -> Matrix | Array:
+    """Unwrap b or x0, which may be distributed only if A is. `comm` is the grid of A."""
+    if isinstance(value, DistributedMatrix):
+        return distributed_operand(value, name, comm)
+    return unwrap(value, name)[0]
 
 
 def unwrap_to_keep(a: Any, keep: Keep) -> tuple[Matrix, Restore, Keep]:

@@ -8,13 +8,12 @@ from tcsolve.arrays import Array, DType
 from tcsolve.device.layout import spans
 from tcsolve.matrix.comm import Comm, require_agreement
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.inputs.interop import unwrap
 from tcsolve.matrix.inputs.rhs import from_vectors, to_vectors
-from tcsolve.matrix.inputs.validation import result_dtype
+from tcsolve.matrix.inputs.validation import result_dtype, unwrap
 from tcsolve.matrix.strips import blank_like, columns_at_once, fetch_columns, store_columns
 from tcsolve.precision import double
 
-_COPIES_IN_PRODUCT = 8  # of a whole column, as it is fetched, converted, multiplied and summed
+_COPIES_IN_PRODUCT = 8  # of each column of x, while it is gathered, converted, multiplied and summed
 
 
 class DistributedMatrix:
@@ -60,7 +59,7 @@ class DistributedMatrix:
         """
         a = self._matrix
         with a.comm.guard(), np.errstate(all="ignore"):
-            x = unwrap_operand(x, "x", a.comm)
+            x = distributed_operand(x, "x", a.comm) if isinstance(x, DistributedMatrix) else unwrap(x, "x")[0]
             require_agreement(a.comm, call="@", matrix=a.name, x=identify(x))
             if len(x.shape) not in (1, 2) or x.shape[0] != a.shape[1]:
                 raise ValueError(
@@ -83,17 +82,15 @@ class DistributedMatrix:
         raise TypeError("a distributed matrix is not gathered into one array; .local is this rank's share")
 
 
-def unwrap_operand(value: Any, name: str, comm: Comm | None) -> Matrix | Array:
-    """Unwrap b or x. It may be distributed if A is, on the grid `comm`."""
-    if not isinstance(value, DistributedMatrix):
-        return unwrap(value, name)[0]
+def distributed_operand(value: DistributedMatrix, name: str, comm: Comm | None) -> Matrix:
+    """Unwrap a distributed b or x, which has to be on the same ranks as A, whose grid is `comm`."""
     if comm is None or not comm.has_same_ranks(value._matrix.comm):
         raise ValueError(f"{name} is distributed, so a must be a DistributedMatrix on the same communicator")
     return value._matrix
 
 
 def identify(operand: Matrix | Array | None) -> Any:
-    """Return what the ranks compare, to learn whether they have passed the same operand."""
+    """Return the value that the ranks compare to check that they have passed the same operand."""
     return operand.name if isinstance(operand, Matrix) else operand
 
 

@@ -15,8 +15,7 @@ from tcsolve.device.layout import spans
 from tcsolve.io.matrix_file import MatrixFile, open_matrix
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
-from tcsolve.matrix.inputs.interop import unwrap
-from tcsolve.matrix.inputs.validation import as_stored, result_dtype
+from tcsolve.matrix.inputs.validation import as_stored, result_dtype, unwrap
 from tcsolve.mpi import signals
 from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.departure import collective

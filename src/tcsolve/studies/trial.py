@@ -13,8 +13,7 @@ from tcsolve.api.solving import lstsq_with_report, solve_with_report
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, to_host
 from tcsolve.driver.blocking import NARROWEST_LEAF
-from tcsolve.matrix.inputs.interop import unwrap
-from tcsolve.matrix.inputs.validation import as_stored, require_finite
+from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.precision import PRECISIONS, double
 from tcsolve.report import Report
 from tcsolve.studies.accuracy import Fit, componentwise_error, forward_error

@@ -6,7 +6,8 @@ from typing import Any
 
 from tcsolve.api.gradients.request import Request
 from tcsolve.matrix.distributed import DistributedMatrix
-from tcsolve.matrix.inputs.interop import find_tracking, follows_b, is_instance
+from tcsolve.matrix.inputs.interop import find_tracking, is_instance
+from tcsolve.matrix.inputs.validation import follows_b
 
 __all__ = ["Request", "find_framework"]
 _OLDEST_JAX = 0, 10

@@ -22,7 +22,7 @@ from tcsolve.api.gradients.request import Request
 from tcsolve.arrays import Array, DType
 from tcsolve.device import is_cupy, to_host
 from tcsolve.errors import LinAlgWarning, warn_caller
-from tcsolve.matrix.inputs.interop import unwrap
+from tcsolve.matrix.inputs.validation import unwrap
 
 # a, b → x, ticket. The factors are kept for `uses` derivatives.
 _first = Primitive("tcsolve_solve")

@@ -14,7 +14,8 @@ from tcsolve.api.gradients.factors import Factors, solve_and_keep
 from tcsolve.api.gradients.graph_breaks import uncompiled
 from tcsolve.api.gradients.request import Request
 from tcsolve.arrays import DType
-from tcsolve.matrix.inputs.interop import is_recording, require_dense, unwrap
+from tcsolve.matrix.inputs.interop import is_recording, require_dense
+from tcsolve.matrix.inputs.validation import unwrap
 
 
 def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:

@@ -1,1 +1,1 @@
-"""What the caller passes: arrays of any library, SciPy's rules for types, and the layout of b."""
+"""The caller's arguments: arrays of any library, SciPy's rules for types, and the shapes of b and x."""

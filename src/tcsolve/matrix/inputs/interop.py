@@ -1,10 +1,9 @@
-"""Arrays of any library on the way in, and answers of the same kind on the way out.
+"""Conversion between the arrays of other libraries and those of NumPy or CuPy, without a copy if possible.
 
-A library is recognised by the type of its array. Attributes would mislead: a table of pandas or xarray
-has one for each of its columns and notes.
+A library is recognised by the type of its array. Attributes of the instance would mislead, because a table
+of pandas or xarray has an attribute for each of its columns.
 """
 
-import numbers
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,62 +14,35 @@ from tcsolve.arrays import Array
 from tcsolve.device import device_of, is_cupy, load_cupy, to_host
 from tcsolve.errors import LinAlgWarning, warn_caller
 
-Restore = Callable[[Array], Any]
+Restore = Callable[[Array], Any]  # converts a result to the caller's type of array
 _DLPACK_CUDA = 2, 13  # device memory and managed memory
-_FIRST_FOREIGN_TYPE = 256  # NumPy numbers the types that other packages add from here on
+FIRST_FOREIGN_TYPE = 256  # NumPy numbers the types that other packages add from here on
 _TRACED = "is being traced"
 
 
-def unwrap(value: Any, name: str) -> tuple[Array, Restore]:
-    """Return `value` as a NumPy or CuPy array that shares its memory, and the way back for an answer."""
-    array, restore = (value, to_host) if type(value) is np.ndarray else _unwrap_other(value, name)
-    is_plain = array.dtype.kind in "biufc" and array.dtype.num < _FIRST_FOREIGN_TYPE
-    return array if is_plain else _as_numbers(array, name), restore
-
-
 def sample_of(restore: Restore) -> Any:
-    """Return what stands for `restore` in a pickle: a small answer, unless that is NumPy's or CuPy's."""
+    """Return a small array that represents `restore` in a pickle, or None for NumPy and CuPy."""
     sample = restore(np.zeros(1, np.float32))
     return None if isinstance(sample, np.ndarray) or is_cupy(sample) else sample
 
 
 def restore_like(sample: Any) -> Restore:
-    """Undo `sample_of`. Without a sample, an answer stays where it was found."""
-    return (lambda x: x) if sample is None else unwrap(sample, "a")[1]
-
-
-def _as_numbers(array: Array, name: str) -> Array:
-    """Convert what SciPy converts: the types of ml_dtypes, such as bfloat16; numerals; and times."""
-    kind = array.dtype.kind
-    if kind in "mM":
-        return np.where(np.isnat(array), np.nan, array.astype(float))
-    try:
-        if kind in "SUT" or np.can_cast(array.dtype, float):
-            return array.astype(float)
-        return array.astype(complex, casting="safe")
-    except (TypeError, ValueError) as error:
-        if kind == "O" and not (array.ndim or isinstance(array.item(), numbers.Number)):
-            cause = f"it is a {type(array.item()).__name__}; pass an array of the entries"
-        else:
-            cause = f"its dtype is {array.dtype}; convert it with np.asarray({name}, float)"
-        raise ValueError(f"{name} must hold numbers, but {cause}") from error
+    """Invert `sample_of`. Without a sample, a result stays on the device that computed it."""
+    return (lambda x: x) if sample is None else unwrap_foreign(sample, "a")[1]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Whether `value` is of a class of another library, which is not imported to find out."""
+    """Whether `value` is an instance of `module.name`. The test does not import the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def follows_b(a: Any, b: Any) -> bool:
-    """Whether x is of b's kind, as it is if b alone belongs to a framework, which may differentiate it."""
-    return type(b) is not np.ndarray and _is_of_framework(b) and not _is_of_framework(a)
-
-
-def _is_of_framework(value: Any) -> bool:
+def is_of_framework(value: Any) -> bool:
+    """Whether `value` is an array of PyTorch or JAX."""
     return is_instance(value, "torch", "Tensor") or is_instance(value, "jax", "Array")
 
 
-def _unwrap_other(value: Any, name: str) -> tuple[Array, Restore]:
+def unwrap_foreign(value: Any, name: str) -> tuple[Array, Restore]:
+    """Return any array-like as a NumPy or CuPy array, and the function that converts a result back."""
     kind = type(value)
     if is_cupy(value):
         return value, device_of(value).to_device
@@ -86,7 +58,7 @@ def _unwrap_other(value: Any, name: str) -> tuple[Array, Restore]:
         raise _sparse(name)
     if is_instance(value, "jax.core", "Tracer"):
         raise _untraceable(f"{name} is being traced", "make this call outside JAX's jit, grad and vmap")
-    if is_instance(value, "jax", "Array") and value.dtype.num >= _FIRST_FOREIGN_TYPE:
+    if is_instance(value, "jax", "Array") and value.dtype.num >= FIRST_FOREIGN_TYPE:
         value = value.astype(np.float32)  # NumPy's DLPack lacks bfloat16 and the 8-bit types
     if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries, whose values are unknown: pass {name}.filled(value)")
@@ -114,13 +86,14 @@ def _untraceable(cause: str, remedy: str) -> ValueError:
 
 
 def find_tracking(tensor: Any) -> str | None:
-    """Return how PyTorch follows a tensor, if a derivative or a transform would be lost with its values."""
+    """Return why taking the plain values of a tensor would lose a derivative or a transform, or None."""
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         return "needs gradients"
     if tensor.layout != torch.strided:
         return None
-    if is_recording() or torch._is_functional_tensor(tensor):  # the latter exports memory that is not its own
+    # A functional tensor exports memory that does not hold its values.
+    if is_recording() or torch._is_functional_tensor(tensor):
         return _TRACED
     try:
         tensor.detach().data_ptr()
@@ -130,7 +103,7 @@ def find_tracking(tensor: Any) -> str | None:
 
 
 def is_recording() -> bool:
-    """Whether PyTorch is recording a graph, which would hold an answer of ours as a constant."""
+    """Whether PyTorch is recording a graph, which would capture the solution as a constant."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     is_tracing = getattr(sys.modules["torch"].jit, "is_tracing", bool)  # TorchScript is being removed
     return bool(is_tracing() or (proxies and proxies.get_proxy_mode()))
@@ -142,7 +115,7 @@ def require_dense(tensor: Any, name: str) -> None:
 
 
 def _plain_tensor(tensor: Any, name: str) -> Any:
-    """Return a tensor that DLPack can export, unless a derivative would be lost with it."""
+    """Return a tensor that DLPack can export, or raise if exporting would lose a derivative."""
     require_dense(tensor, name)
     if cause := find_tracking(tensor):
         outside = "make this call outside PyTorch's transforms"
@@ -154,7 +127,7 @@ def _plain_tensor(tensor: Any, name: str) -> Any:
 
 
 def _through_dlpack(value: Any, namespace: Any) -> tuple[Array, Restore]:
-    """Without a `namespace`, the answer is a NumPy or a CuPy array."""
+    """Import `value` by DLPack. Results go back to `namespace` or, without one, to NumPy or CuPy."""
     device_type, index = value.__dlpack_device__()
     if device_type in _DLPACK_CUDA:
         with load_cupy().cuda.Device(index):
