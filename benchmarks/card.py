@@ -1,4 +1,4 @@
-"""Check a card, time it beside its peers, and run the core tests, all within eight minutes.
+"""Check a GPU, time it beside its peers, and run the core tests, all within eight minutes.
 
 It needs no installation and no network. A stage that fails or runs out of time stops no other, and the
 time that it leaves goes to the later ones. One JSON file holds everything; card_table.py reads it.

@@ -87,7 +87,7 @@ def write(table: str, page: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="one for each card")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="one for each GPU")
     parser.add_argument(
         "--into", type=Path, metavar="PAGE", help=f"replace what lies between {BEGIN} and {END} in this page"
     )

@@ -62,7 +62,7 @@ def parse() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--cases", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
     add("--cards", nargs="+", choices=CARDS, default=list(CARDS))
-    add("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="change the card's profile")
+    add("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="change the GPU's profile")
     add("--precision", default="auto", help="that of the modelled solve (%(default)s)")
     add("--kernels", action="store_true", help="break the modelled time down by kernel")
     add("--n", type=positive, default=ORDER, help="the order of the dry run (%(default)s)")
@@ -97,7 +97,7 @@ def main() -> None:
     if "model" in arguments.parts:
         rows = report_model(arguments, profiles)
         save(arguments.json, {"modelled": True, "settings": dict(arguments.set)}, results=rows)
-    profile = profiles.get("a100") or profiles["h100"]  # the simulator's own card, if it was asked for
+    profile = profiles.get("a100") or profiles["h100"]  # the simulator's own GPU, if it was asked for
     with gpu().tuned(profile):
         if "calls" in arguments.parts:
             for n in 4096, arguments.n:

@@ -1,4 +1,4 @@
-"""The peers on a CPU. Bare LAPACK routines get a column-major copy of A off the clock."""
+"""The peers on a CPU. LAPACK's routines get a column-major copy of A, and making it is not timed."""
 
 from functools import partial
 

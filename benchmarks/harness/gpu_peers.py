@@ -1,4 +1,4 @@
-"""The peers on a GPU. cuSOLVER's refinement solvers get their workspace and A by columns off the clock."""
+"""The peers on a GPU. The workspace and column-major A of cuSOLVER's refinement solvers are not timed."""
 
 from functools import partial
 from typing import Any

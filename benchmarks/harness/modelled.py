@@ -32,8 +32,8 @@ def _cholesky(a: Any, b: Any) -> Any:
 
 class System(NamedTuple):
     build: Callable[[int], np.ndarray]
-    targets: dict[tuple[str, int], float]  # speed over the FP64 solve, by card and order
-    further: int  # applications beyond the rehearsal's, since counts grow with the order
+    targets: dict[tuple[str, int], float]  # speed over the FP64 solve, by GPU and order
+    further: int  # iterations beyond the rehearsal's, since counts grow with the order
     peer: Callable[[Any, Any], Any]
 
 
@@ -57,7 +57,7 @@ def _peer_seconds(system: System, n: int, dtype: Any, card: str) -> float:
 
 
 def _step_seconds(run: Run, priced: dict[Call, Price], timeline: Timeline, refinement: float) -> float:
-    """The mean time of a GMRES step, which waits once. Without any, that of an application."""
+    """Return the mean time of a GMRES step, or of a preconditioner solve if GMRES took no step."""
     steps = sum(call.kind == "host wait" and is_within(call, r"/gmres\.py:") for call in run.ledger.trace)
     if not steps:
         return refinement / max(1, sum(attempt.iterations for attempt in run.attempts))

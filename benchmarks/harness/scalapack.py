@@ -33,7 +33,7 @@ def _call(routine: Any, *arguments: Any) -> None:
 
 
 class Pdgesv:
-    """The benchmark's system in one layout. Copying A, which pdgesv overwrites, is off the clock."""
+    """The benchmark's system in one layout. Copying A, which pdgesv overwrites, is not timed."""
 
     def __init__(self, library: ctypes.CDLL, comm: Any, b: np.ndarray, layout: Layout, context: int) -> None:
         self._library, self._comm, self._b, n = library, comm, b, len(b)

@@ -8,7 +8,7 @@ from harness.output import Row
 
 ORDER = 32768
 _EASY = {("h100", 8192): 4.7, ("h100", ORDER): 5.2, ("a100", ORDER): 7.5}
-# Speed over the FP64 solve, by problem and matrix, and then by card and order.
+# Speed over the FP64 solve, by problem and matrix, and then by GPU and order.
 OVER_FP64 = {
     ("solve", "dominant"): _EASY,
     ("solve", "helmholtz"): _EASY,
@@ -16,7 +16,7 @@ OVER_FP64 = {
     ("solve", "gaussian"): {("h100", 8192): 3.7, ("h100", ORDER): 2.8, ("a100", ORDER): 3.5},
     ("pos", "definite"): {("h100", ORDER): 3.3, ("a100", ORDER): 4.8},
 }
-# Those on which "auto" races cuSOLVER's refinement solvers.
+# The matrices on which "auto" is compared with cuSOLVER's refinement solvers.
 MATRICES = (*(matrix for problem, matrix in OVER_FP64 if problem == "solve"), "geometric-1e5")
 ANSWERED = 1e-8  # a peer with a larger backward error has not solved the system
 
@@ -27,7 +27,7 @@ def _line(name: str, n: int, ratio: float | None, target: float | None) -> Row:
 
 
 def targets(results: list[Row], card: str) -> list[Row]:
-    """Return the speed of "auto" over its peers'. Most targets hold only on the cards of `OVER_FP64`."""
+    """Return the speed of "auto" over its peers'. Most targets hold only on the GPUs of `OVER_FP64`."""
     rows = [row for row in results if row["problem"] != "lstsq" and row["backward_error"] <= ANSWERED]
     seconds = {(row["n"], row["matrix"], row["solver"]): row["seconds"] for row in rows}
     ours = [row for row in rows if row["solver"] == AUTO]

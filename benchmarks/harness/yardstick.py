@@ -1,4 +1,4 @@
-"""A model of time: fixed prices for the operations of a trace. No card was timed for it.
+"""A model of time: fixed prices for the operations of a trace. No GPU was timed for it.
 
 The constants stay as they are, so that two versions of the code can be compared. They are read so:
 
@@ -44,7 +44,7 @@ CARDS = {
 
 
 class Price(NamedTuple):
-    """Seconds. Only `work`, for flops and bytes, grows when the card is shared."""
+    """Seconds. Only `work`, for flops and bytes, grows when the GPU is shared."""
 
     label: str
     latency: float
