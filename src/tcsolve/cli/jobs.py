@@ -10,7 +10,7 @@ from typing import Any
 
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.results import Record
-from tcsolve.io.atomic import Claims
+from tcsolve.io.atomic import FilesInUse
 from tcsolve.io.decoding import open_text
 from tcsolve.io.errors import OutputError, explain
 from tcsolve.io.source import Source, expanded
@@ -123,7 +123,7 @@ def read_jobs(path: Path, results: Path) -> list[Entry]:
     """Raise if the file as a whole is wrong. A wrong job is only marked, so that the others can run."""
     tables, defaults = _load(path)
     paths = [{key: table[key] for key in _PATHS if _is_path(table.get(key))} for table in tables]
-    claims = Claims()
+    claims = FilesInUse()
     claims.reading(path, "the job file")
     for number, given in enumerate(paths, 1):  # also the inputs of wrong jobs: they will be corrected
         for key in given.keys() - {"output"}:

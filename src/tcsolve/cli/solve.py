@@ -12,7 +12,7 @@ from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Record, exit_status, is_report
 from tcsolve.cli.solvers import Shared
 from tcsolve.cli.spread import Layout, checked_layout
-from tcsolve.io.atomic import Claims, replacing, require_replaceable
+from tcsolve.io.atomic import FilesInUse, replacing, require_replaceable
 from tcsolve.io.errors import OutputError
 from tcsolve.mpi.runtime import launched
 
@@ -44,7 +44,7 @@ def run_solve(job: Job, report: Path | None, mpi: bool | None, flags: Layout, pr
 
 
 def _protect(job: Job, report: Path | None) -> None:
-    claims = Claims()
+    claims = FilesInUse()
     for source in (job.a_source, job.b_source):
         claims.reading(source.path, f"the input {source.role}")
     claims.writing(job.output_path, "the output")

@@ -15,9 +15,9 @@ from tcsolve.cli.errors import UsageError
 from tcsolve.cli.ranks import Ranks
 from tcsolve.driver.dispatch import guard_of
 from tcsolve.io.hdf5 import open_dataset
-from tcsolve.io.reading import blamed_on, detect
+from tcsolve.io.reading import detect, input_errors
 from tcsolve.io.source import Source
-from tcsolve.io.system import Reading, System
+from tcsolve.io.system import Reading, SystemReading
 from tcsolve.io.writing import is_written_in_strips, write
 from tcsolve.matrix.strips import gather_strips
 from tcsolve.mpi.transports import BETWEEN_GPUS
@@ -47,7 +47,7 @@ def read_matrix(a: Reading, notes: list[str], ranks: Ranks, layout: Layout) -> A
     return a.load() if ranks.comm is None else _spread(a.source, a.load, notes, ranks, layout)
 
 
-def read_right_side(system: System, notes: list[str], ranks: Ranks, layout: Layout) -> Any:
+def read_right_side(system: SystemReading, notes: list[str], ranks: Ranks, layout: Layout) -> Any:
     """b, whole on every rank unless it is large."""
     shape = system.b.shape
     is_large = len(shape) == 2 and shape[1] >= _LARGE_COLUMNS and math.prod(shape) >= _LARGE_ENTRIES
@@ -69,7 +69,7 @@ def write_solution(path: Path, x: Any, ranks: Ranks) -> None:
 def _spread(source: Source, load: Callable[[], Array], notes: list[str], ranks: Ranks, layout: Layout) -> Any:
     """Each rank reads its own part where the format allows it. Otherwise rank 0 calls `load`."""
     if named := ranks.from_root(lambda: _in_parts(source)):
-        with blamed_on(source):
+        with input_errors(source):
             return mpi.load(named.path, ranks.comm, dataset=named.name, **layout)
     with ranks.together():
         whole = load() if ranks.is_root else None

@@ -1,1 +1,1 @@
-"""Arrays in files: every format that the command and `tcsolve.mpi.load` read, and the command writes."""
+"""Readers and writers of the file formats: arrays here, delimited text in `text`, solvers in `saved`."""

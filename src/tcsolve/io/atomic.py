@@ -1,4 +1,7 @@
-"""Files that appear whole or not at all, and never in the place of an input."""
+"""Atomic writes: an output appears complete or not at all, and never replaces an input.
+
+The content goes to a hidden partial file in the target's folder, which is synced and then renamed.
+"""
 
 import contextlib
 import ctypes
@@ -17,11 +20,11 @@ from tcsolve.io.errors import OutputError
 
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 _ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
-# Unlike signal.getsignal, this sees the handlers of MPI libraries too, which Python could not put back.
+# Unlike signal.getsignal, this also sees the handlers of MPI libraries, which Python could not restore.
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
 
-class Claims:
+class FilesInUse:
     """The files that a run uses, recognised under any spelling, symbolic link or hard link."""
 
     def __init__(self) -> None:
@@ -39,7 +42,7 @@ class Claims:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose content takes the place of `path` once it is complete and on disk."""
+    """Yield a stream whose content replaces `path` once it is complete and on disk."""
     with _partial(path) as (target, partial):
         with partial.open("x+b") as stream:
             yield stream
@@ -49,11 +52,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             shutil.copymode(target, partial)
         partial.replace(target)
         with contextlib.suppress(OSError), open_folder(target.parent) as folder:
-            os.fsync(folder)  # not every file system can
+            os.fsync(folder)  # This makes the rename durable, on file systems that support it.
 
 
 def require_writable(path: Path) -> None:
-    """Try what `replacing` will do, and leave nothing behind."""
+    """Raise now if `replacing(path)` would fail, so that no long solve is wasted. No file is left behind."""
     with _partial(path) as (target, partial):
         if not target.parent.is_dir():
             raise OutputError(f"cannot write {path}: the folder {path.parent} does not exist")
@@ -64,20 +67,18 @@ def require_writable(path: Path) -> None:
         partial.write_bytes(b"\0")
 
 
-def require_replaceable(path: Path, is_own: Callable[[Path], bool], own: str) -> None:
-    """As `require_writable`, but an existing file has to be empty, or of the kind that `own` names."""
+def require_replaceable(path: Path, is_same_kind: Callable[[Path], bool], kind: str) -> None:
+    """As `require_writable`, but also refuse an existing file unless it is empty or of the same `kind`."""
     require_writable(path)
     if path.exists() and path.stat().st_size:
-        with contextlib.suppress(Exception):  # a file that cannot be read may hold anything
-            if is_own(path):
+        with contextlib.suppress(Exception):  # A file that cannot be read may hold anything.
+            if is_same_kind(path):
                 return
-        raise OutputError(
-            f"will not overwrite {path}: it is not {own}. Name another file, or delete this one"
-        )
+        raise OutputError(f"will not overwrite {path}: it is not {kind}. Delete it, or name another file")
 
 
 def remove_partials(paths: Iterable[Path]) -> None:
-    """Delete what a killed run left of its attempts to write `paths`."""
+    """Delete the partial files that a killed run left while it wrote `paths`."""
     names = defaultdict(set)
     for path in map(_real, paths):
         names[path.parent].add(path.name)
@@ -109,10 +110,9 @@ def open_folder(folder: Path) -> Iterator[int]:
 def _partial(path: Path) -> Iterator[tuple[Path, Path]]:
     target = _real(path)
     partial = target.parent / f".{target.name}.{secrets.token_hex(4)}.partial"
-    with _removed_if_terminated(partial):
+    with _removed_if_terminated(partial), write_errors(path):
         try:
-            with write_errors(path):
-                yield target, partial
+            yield target, partial
         finally:
             _remove(partial)
 
@@ -125,10 +125,10 @@ def _removed_if_terminated(path: Path) -> Iterator[None]:
         _remove(path)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-        os._exit(128 + number)  # the first process of a container is spared by the default action
+        os._exit(128 + number)  # The default action does not end process 1 of a container.
 
     with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+        if threading.current_thread() is threading.main_thread():  # No other thread may set handlers.
             for number in _ENDING_SIGNALS:
                 if not _handler_of(number):
                     restore.callback(signal.signal, number, signal.SIG_DFL)
@@ -142,11 +142,11 @@ def _remove(path: Path) -> None:
 
 
 def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # unlike Path.resolve, it survives a loop of links
+    return Path(os.path.realpath(path))  # Path.resolve raises for a loop of symbolic links.
 
 
 def identity(path: Path) -> Hashable:
-    """What all names of a file have in common."""
+    """Return a key that is equal for all names of one file, whether the file exists yet or not."""
     real = _real(path)
     try:
         status = real.stat()

@@ -1,4 +1,4 @@
-"""Text from a file, whatever its compression, encoding and line ends.
+"""Open a text file, whatever its compression, encoding and line ends.
 
 The libraries are imported where they are used, so that ``tcsolve check`` starts without them.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-# Windows-1252 stands for every legacy code page: digits are the same in all, and only words use the rest.
+# Windows-1252 serves for every legacy code page: all encode digits alike, and differ only in letters.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _SAMPLE = 1 << 18  # bytes
 
@@ -28,6 +28,6 @@ def open_text(path: Path) -> Iterator[IO[str]]:
 def _unpacked(path: Path) -> Iterator[IO[bytes]]:
     from xopen import xopen
 
-    # A stream without a name is judged by its content, and not by its suffix.
+    # xopen would trust a suffix such as .gz. Given a stream without a name, it goes by the content.
     with path.open("rb") as file, xopen(open(file.fileno(), "rb", closefd=False), "rb", threads=0) as stream:
         yield stream

@@ -1,4 +1,4 @@
-"""What can go wrong with a file, and how any failure becomes one line for the user."""
+"""The exceptions for input and output files, and the one-line form of any exception."""
 
 from tcsolve.errors import DeviceUnavailableError
 
@@ -12,14 +12,14 @@ class OutputError(Exception):
 
 
 def explain(error: BaseException) -> str:
-    """The message of `error` on one line, with its type where the message alone may be cryptic."""
+    """Return the message of `error` on one line, after its type if the message alone may be cryptic."""
     message = " ".join(str(error).splitlines())
     if isinstance(error, MemoryError):
         return f"out of memory: {message}".removesuffix(": ")
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    spoken = InputError | OutputError | DeviceUnavailableError | ValueError | ImportError | OSError
-    return message if message and isinstance(error, spoken) else f"{type(error).__name__}: {message}"
+    expected = InputError | OutputError | DeviceUnavailableError | ValueError | ImportError | OSError
+    return message if message and isinstance(error, expected) else f"{type(error).__name__}: {message}"
 
 
 def counted(count: int | None, noun: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import require_memory, require_numbers
-from tcsolve.io.source import Source, Stored
+from tcsolve.io.source import LazyArray, Source
 
 
 def load_h5py() -> Any:
@@ -23,7 +23,7 @@ def load_h5py() -> Any:
 
 @contextlib.contextmanager
 def open_dataset(path: Path, name: str | None, choose: Callable[[dict[str, int]], str]) -> Iterator[Any]:
-    """The dataset `name`, unread. Failing that, `choose` picks one from all names and their dimensions."""
+    """Yield the dataset `name`, unread. If there is none, `choose` picks one from {name: ndim} of all."""
     h5py = load_h5py()
     dimensions: dict[str, int] = {}
 
@@ -32,7 +32,7 @@ def open_dataset(path: Path, name: str | None, choose: Callable[[dict[str, int]]
             dimensions[key] = item.ndim
 
     with h5py.File(path, "r") as file:
-        if not name or not isinstance(file.get(name), h5py.Dataset):  # links are found by name alone
+        if not name or not isinstance(file.get(name), h5py.Dataset):  # visititems would not follow a link.
             file.visititems(collect)
             name = choose(dimensions)
         require_numbers(file[name].dtype)
@@ -40,9 +40,9 @@ def open_dataset(path: Path, name: str | None, choose: Callable[[dict[str, int]]
 
 
 @contextlib.contextmanager
-def open_hdf5(source: Source) -> Iterator[Stored]:
+def open_hdf5(source: Source) -> Iterator[LazyArray]:
     with open_dataset(source.path, source.name, source.choose) as dataset:
-        yield Stored(dataset.shape or (), lambda: read_dataset(dataset))
+        yield LazyArray(dataset.shape or (), lambda: read_dataset(dataset))
 
 
 def read_dataset(dataset: Any) -> Array:

@@ -1,4 +1,4 @@
-"""What a header has to promise before its array is allocated."""
+"""Checks of the type and shape that a file's header declares, made before the array is allocated."""
 
 import math
 from collections.abc import Sequence
@@ -36,10 +36,10 @@ def require_room_for_factors(shape: Sequence[int], dtype: DType) -> None:
 
 
 def densify(matrix: Any) -> Array:
-    """A sparse matrix as the solver needs it, if it fits and is whole."""
+    """Return a sparse matrix as a dense array, if that fits in memory and the indices are valid."""
     require_memory(matrix.shape, matrix.dtype)
     if hasattr(matrix, "check_format"):
-        matrix.check_format(full_check=True)  # toarray trusts the indices, and a damaged one would crash it
+        matrix.check_format(full_check=True)  # An index out of range would crash toarray.
     return np.asarray(matrix.toarray())
 
 

@@ -1,6 +1,6 @@
 """Matrix Market files.
 
-SciPy reads the header, NumPy the entries. `scipy.io.mmread` is not given the entries because it stops
+SciPy reads the header, and NumPy the entries. `scipy.io.mmread` is not used, because it stops
 quietly at the first character that it does not expect (``1.5D+02`` becomes 1.5, ``1,5`` becomes 1), fills
 a truncated symmetric array with zeros, and crashes on a file that ends in a space.
 """
@@ -17,7 +17,7 @@ from tcsolve.arrays import Array
 from tcsolve.io.decoding import open_text
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import require_memory
-from tcsolve.io.source import Source, Stored
+from tcsolve.io.source import LazyArray, Source
 from tcsolve.io.text.lines import Line, numbered
 from tcsolve.io.text.numbers import parse_row
 
@@ -26,14 +26,14 @@ _VALUES_PER_ENTRY = {"pattern": 0, "complex": 2}
 
 
 @contextlib.contextmanager
-def open_market(source: Source) -> Iterator[Stored]:
+def open_market(source: Source) -> Iterator[LazyArray]:
     with open_text(source.path) as text:
         lines = numbered(text)
         banner = next(line for line in lines if "matrixmarket" in line.text.lower())
         content = (line for line in lines if not line.text.lstrip().startswith("%"))
         header = _header(banner, next(content, banner))
         require_memory(header[:2], float)
-        yield Stored(header[:2], lambda: _read(content, *header))
+        yield LazyArray(header[:2], lambda: _read(content, *header))
 
 
 def _read(
@@ -43,17 +43,17 @@ def _read(
     indices = 2 if layout == "coordinate" else 0
     width = indices + _VALUES_PER_ENTRY.get(field, 1)
     require_memory((rows, columns), dtype)
-    require_memory((count, width + 1), float)  # with the number of each line
+    require_memory((count, width + 1), float)  # The extra column holds the line numbers.
     table, numbers = _entries(content, count, width)
     values = np.ascontiguousarray(table[:, indices:]).view(dtype)[:, 0] if width > indices else np.ones(count)
     if layout == "array" and symmetry == "general":
         return values.reshape(columns, rows).T
     if layout == "array":
-        j, i = np.triu_indices(rows, 1 if symmetry == "skew-symmetric" else 0)  # whose diagonal is left out
+        j, i = np.triu_indices(rows, 1 if symmetry == "skew-symmetric" else 0)  # A zero diagonal is omitted.
     else:
         i, j = _positions(table[:, :2], numbers, (rows, columns), symmetry)
     matrix = np.zeros((rows, columns), dtype)
-    np.add.at(matrix, (i, j), values)  # repeated entries add up, as in SciPy and MATLAB
+    np.add.at(matrix, (i, j), values)  # Duplicate entries are summed, as in SciPy and MATLAB.
     if symmetry != "general":
         mirrored = {"hermitian": np.conj, "skew-symmetric": np.negative}.get(symmetry, np.positive)
         off = i != j
@@ -84,7 +84,7 @@ def _header(banner: Line, sizes: Line) -> tuple[int, int, int, str, str, str]:
 
 
 def _entries(lines: Iterator[Line], count: int, width: int) -> tuple[Array, Array]:
-    """The `count` entries of `width` numbers each, and the line on which each stands."""
+    """Return `count` entries of `width` numbers each, and the line number of each entry."""
     table = np.empty((count, width))
     numbers = np.empty(count, int)
     done = 0
@@ -100,6 +100,7 @@ def _entries(lines: Iterator[Line], count: int, width: int) -> tuple[Array, Arra
 
 
 def _parse(chunk: list[Line], width: int) -> Array:
+    """Try NumPy's fast parser. The slow one accepts Fortran's exponents, and names the line of an error."""
     with contextlib.suppress(ValueError):
         table = np.loadtxt([line.text for line in chunk], comments=None, ndmin=2)
         if table.shape == (len(chunk), width) and np.isfinite(table).all():
@@ -114,7 +115,7 @@ def _parse(chunk: list[Line], width: int) -> Array:
 
 
 def _positions(indices: Array, numbers: Array, shape: tuple[int, int], symmetry: str) -> tuple[Array, Array]:
-    """The rows and columns of the entries, counted from 0."""
+    """Return the row and column indices of the entries, counted from 0."""
     outside = ((indices < 1) | (indices > shape) | (indices % 1 != 0)).any(axis=1)
     if outside.any():
         raise InputError(

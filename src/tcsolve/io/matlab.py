@@ -11,17 +11,17 @@ import scipy.sparse
 from tcsolve.arrays import Array
 from tcsolve.io.hdf5 import load_h5py, read_dataset
 from tcsolve.io.limits import densify, require_memory
-from tcsolve.io.source import Source, Stored
+from tcsolve.io.source import LazyArray, Source
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMERIC = {"double", "single", "logical", "sparse", *_INTEGERS}
-_HIDDEN = "__function_workspace__"  # bytes that belong to functions and objects
+_HIDDEN = "__function_workspace__"  # This looks like an array of bytes, but holds functions and objects.
 
-Variable = tuple[tuple[int, ...], str, IO[bytes]]  # its shape, its class, and a file that holds it
+Variable = tuple[tuple[int, ...], str, IO[bytes]]  # the shape, the MATLAB class, and a file to load it from
 
 
 @contextlib.contextmanager
-def open_matlab(source: Source) -> Iterator[Stored]:
+def open_matlab(source: Source) -> Iterator[LazyArray]:
     with source.path.open("rb") as stream:
         if scipy.io.matlab.matfile_version(stream)[0] == 2:  # SciPy's number for version 7.3
             with load_h5py().File(source.path, "r") as file:
@@ -38,28 +38,27 @@ def open_matlab(source: Source) -> Iterator[Stored]:
         name = _choose(source, [*arrays, *fields])
         if name in fields:
             field = fields[name]
-            yield Stored(field.shape, lambda: _dense(field, single=field.dtype.char in "fF"))
+            yield LazyArray(field.shape, lambda: _dense(field, single=field.dtype.char in "fF"))
         else:
             shape, kind, file = variables[name]
             require_memory(shape, "f" if kind == "single" else "d")
-            yield Stored(shape, lambda: _dense(_load(file, name), single=kind == "single"))
+            yield LazyArray(shape, lambda: _dense(_load(file, name), single=kind == "single"))
 
 
 def _choose(source: Source, names: Collection[str]) -> str:
-    """As `Source.choose`, but a struct's field A or b counts too, and its other fields come last."""
+    """Choose among the variables and the struct fields called A or b; if there are none, among all fields."""
     if source.name is not None:
         return source.choose(names)
     variables = [name for name in names if "." not in name]
-    called_so = [name for name in names if name.partition(".")[2].lower() == source.role.lower()]
-    spelt_so = [name for name in called_so if name.endswith(source.role)]
-    candidates = variables + (spelt_so or called_so)
-    return source.choose(candidates or names)
+    in_any_case = [name for name in names if name.partition(".")[2].lower() == source.role.lower()]
+    in_same_case = [name for name in in_any_case if name.endswith(source.role)]
+    return source.choose(variables + (in_same_case or in_any_case) or names)
 
 
 def _variables(stream: IO[bytes]) -> Iterator[tuple[str, Variable]]:
     try:
         listed = [(entry, stream) for entry in scipy.io.whosmat(stream)]
-    except TypeError:  # SciPy cannot list an object, such as a string or a table, which has no shape
+    except TypeError:  # whosmat fails on an object without a shape, such as a table, so list them one by one.
         listed = []
         for _, part in scipy.io.matlab.varmats_from_mat(stream):
             with contextlib.suppress(TypeError):
@@ -74,8 +73,8 @@ def _load(file: IO[bytes], name: str) -> Any:
 
 
 def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The arrays of numbers in a struct, at any depth. SciPy gives objects subclasses of ndarray."""
-    if type(value) is not np.ndarray and not scipy.sparse.issparse(value):
+    """Yield the numeric arrays in a struct, at any depth, under their dotted names."""
+    if type(value) is not np.ndarray and not scipy.sparse.issparse(value):  # Objects are subclasses.
         return
     if value.dtype.kind in "biufc" and 0 not in value.shape:
         yield name, value
@@ -91,22 +90,22 @@ def _dense(value: Any, single: bool) -> Array:
     return array.astype(np.result_type(real, "F") if array.dtype.kind == "c" else real, copy=False)
 
 
-def _stored_in_hdf5(item: Any) -> Stored:
+def _stored_in_hdf5(item: Any) -> LazyArray:
     if "MATLAB_sparse" not in item.attrs:
-        return Stored(item.shape[::-1], lambda: _values(item).T)  # MATLAB writes column by column
+        return LazyArray(item.shape[::-1], lambda: _values(item).T)  # MATLAB writes column by column.
     starts = read_dataset(item["jc"])
     shape = int(item.attrs["MATLAB_sparse"]), len(starts) - 1
-    if "data" not in item:  # it has no nonzero entry
-        return Stored(shape, lambda: densify(scipy.sparse.csc_array(shape)))
+    if "data" not in item:  # The matrix is zero.
+        return LazyArray(shape, lambda: densify(scipy.sparse.csc_array(shape)))
     parts = _values(item["data"]), read_dataset(item["ir"]), starts
-    return Stored(shape, lambda: densify(scipy.sparse.csc_array(parts, shape=shape)))
+    return LazyArray(shape, lambda: densify(scipy.sparse.csc_array(parts, shape=shape)))
 
 
 def _members(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The arrays of numbers in a file of version 7.3, and in its structs."""
+    """Yield the numeric arrays in a file of version 7.3, including those in structs."""
     for name, item in group.items():
         kind = np.bytes_(item.attrs.get("MATLAB_class", "")).decode()
-        if item.attrs.get("MATLAB_empty"):  # it holds its shape in the place of values
+        if item.attrs.get("MATLAB_empty"):  # The dataset of an empty array holds its shape, and no entries.
             continue
         if kind == "struct":
             yield from _members(item, f"{prefix}{name}.")

@@ -15,17 +15,20 @@ from tcsolve.device import host_memory
 from tcsolve.device.layout import spans
 from tcsolve.io.errors import InputError
 from tcsolve.io.hdf5 import load_h5py, open_dataset
-from tcsolve.io.numpy_files import check_npy, map_npy
+from tcsolve.io.numpy_files import map_npy
 from tcsolve.matrix.block_cyclic import BlockCyclic
 
-_SAMPLES, _SAMPLE_ORDER = 8, 16  # steps along the diagonal, and the order of the block at each
-_TILE = 2048  # the order of the pieces of a whole checksum: 32 MiB of FP64
-_STRIP = 256  # rows or columns that are read between two pauses
+_SAMPLES, _SAMPLE_ORDER = 8, 16  # the number of steps along a diagonal, and the order of each sampled block
+_TILE = 2048  # A full checksum reads tiles of this order, which take 32 MiB in FP64.
+_STRIP = 256  # the number of rows or columns that are read between two calls of `poll`
 
 
 class MatrixFile:
-    """`view` returns the matrix as something to slice. A memory map is dropped after each strip, so that
-    the pages of other ranks' blocks do not pile up in this process."""
+    """An open matrix. `view` returns it as a memory map or an HDF5 dataset.
+
+    The map is renewed for each strip, so that the pages of other ranks' blocks do not stay resident.
+    Long reads call `poll` regularly, which raises if another rank has failed.
+    """
 
     def __init__(self, name: str, view: Callable[[], Any]) -> None:
         self.name, self._view = name, view
@@ -36,7 +39,7 @@ class MatrixFile:
         self._by_columns = isinstance(array, np.ndarray) and np.isfortran(array)
 
     def sample_checksum(self, dtype: DType) -> int:
-        """Return a checksum of a few small blocks along the diagonal and across it."""
+        """Return a checksum of a few small blocks on the diagonal and the antidiagonal."""
         if 0 in self.shape:
             return 0
         last_row, last_column = (max(0, size - _SAMPLE_ORDER) for size in self.shape)
@@ -49,19 +52,19 @@ class MatrixFile:
                 checksum = zlib.crc32(np.asarray(block, dtype).tobytes(), checksum)
         return checksum
 
-    def checksum(self, dtype: DType, pause: Callable[[], None]) -> int:
-        """Return a checksum of the whole matrix, whatever its order in the file."""
+    def checksum(self, dtype: DType, poll: Callable[[], None]) -> int:
+        """Return a checksum of the whole matrix, the same for row-major and column-major files."""
         checksum = 0
         for i in spans(0, self.shape[0], _TILE):
             for j in spans(0, self.shape[1], _TILE):
-                pause()
+                poll()
                 checksum = zlib.crc32(np.asarray(self._view()[i, j], dtype).tobytes(), checksum)
         return checksum
 
     def read(
-        self, rows: BlockCyclic, columns: BlockCyclic, dtype: DType, sharers: int, pause: Callable[[], None]
+        self, rows: BlockCyclic, columns: BlockCyclic, dtype: DType, sharers: int, poll: Callable[[], None]
     ) -> Array:
-        """Return this rank's share, and call `pause` before each strip."""
+        """Return this rank's blocks. `sharers` is the number of ranks that share this node's memory."""
         if (size := rows.count * columns.count * dtype.itemsize) > host_memory() // sharers:
             raise MemoryError(
                 f"this rank's share of {self.name} takes {size / 2**30:.3g} GiB, more than is free"
@@ -69,7 +72,7 @@ class MatrixFile:
         outer, inner = (columns, rows) if self._by_columns else (rows, columns)
         local = np.empty((outer.count, inner.count), dtype)
         for i in _runs(outer, _STRIP):
-            pause()
+            poll()
             array = self._view().T if self._by_columns else self._view()
             for j in _runs(inner, max(1, inner.size)):
                 local[outer.span(i.start, i.stop), inner.span(j.start, j.stop)] = array[i, j]
@@ -77,7 +80,7 @@ class MatrixFile:
 
 
 def _runs(axis: BlockCyclic, longest: int) -> list[slice]:
-    """Return this rank's indices as runs of consecutive ones."""
+    """Return this rank's global indices as slices of at most `longest` consecutive indices."""
     if axis.ranks == 1:
         return spans(0, axis.size, longest)
     blocks = spans(0, axis.size, axis.block)[axis.rank :: axis.ranks]
@@ -90,7 +93,6 @@ def open_matrix(path: Path, dataset: str | None) -> Iterator[MatrixFile]:
     with contextlib.ExitStack() as opened:
         try:
             if _is_npy(path):
-                check_npy(path)
                 file = MatrixFile(str(path.resolve()), partial(map_npy, path))
             else:
                 data = opened.enter_context(open_dataset(path, dataset, partial(_only_matrix, dataset)))
@@ -103,7 +105,7 @@ def open_matrix(path: Path, dataset: str | None) -> Iterator[MatrixFile]:
 
 
 def _is_npy(path: Path) -> bool:
-    """Whether it is .npy as opposed to HDF5. Anything else is refused."""
+    """Return True for a .npy file and False for an HDF5 file. Any other file is refused."""
     with path.open("rb") as stream:
         if stream.read(len(MAGIC_PREFIX)) == MAGIC_PREFIX:
             return True

@@ -1,54 +1,45 @@
 """NumPy's .npy and .npz files, and the .npz files of `scipy.sparse.save_npz`."""
 
 import contextlib
-import math
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-import scipy  # loads scipy.sparse on first use, which spares `import tcsolve`
+import scipy  # SciPy loads scipy.sparse on first use, which keeps `import tcsolve` fast.
 from numpy.lib import format as npy
 
 from tcsolve.arrays import Array, DType
 from tcsolve.io.errors import InputError
 from tcsolve.io.limits import densify, require_memory, require_numbers, require_room_for_factors
-from tcsolve.io.source import Source, Stored
-
-
-def check_npy(path: Path) -> tuple[tuple[int, ...], DType]:
-    """The shape and type in a .npy file, once it is known to hold all the numbers that it declares."""
-    with path.open("rb") as stream:
-        shape, dtype = _header(stream)
-        require_numbers(dtype)
-        present = path.stat().st_size - stream.tell()
-    needed = math.prod(shape) * dtype.itemsize
-    if needed > present:
-        raise InputError(
-            f"it is truncated: its header declares shape {shape}, which needs {needed} bytes of memory, "
-            f"but only {present} bytes follow"
-        )
-    return shape, dtype
+from tcsolve.io.source import LazyArray, Source
 
 
 def map_npy(path: Path) -> Array:
-    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    """Return a read-only memory map of a .npy file."""
+    with path.open("rb") as stream:
+        shape, dtype = _header(stream)
+    require_numbers(dtype)
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except ValueError as error:
+        raise InputError(f"it is truncated or damaged: its header declares shape {shape}; {error}") from error
 
 
 @contextlib.contextmanager
-def open_npy(source: Source) -> Iterator[Stored]:
-    shape, dtype = check_npy(source.path)
+def open_npy(source: Source) -> Iterator[LazyArray]:
+    array = map_npy(source.path)
 
     def load() -> Array:
-        require_room_for_factors(shape, dtype)
-        return map_npy(source.path)
+        require_room_for_factors(array.shape, array.dtype)
+        return array
 
-    yield Stored(shape, load)
+    yield LazyArray(array.shape, load)
 
 
 @contextlib.contextmanager
-def open_npz(source: Source) -> Iterator[Stored]:
+def open_npz(source: Source) -> Iterator[LazyArray]:
     if not zipfile.is_zipfile(source.path):
         raise InputError("it is a damaged or truncated zip archive")
     with zipfile.ZipFile(source.path) as archive:
@@ -67,9 +58,9 @@ def open_npz(source: Source) -> Iterator[Stored]:
             if sparse:
                 shape = tuple(npy.read_array(stream, allow_pickle=False).tolist())
                 require_memory(shape, float)
-                yield Stored(shape, lambda: densify(scipy.sparse.load_npz(source.path)))
+                yield LazyArray(shape, lambda: densify(scipy.sparse.load_npz(source.path)))
             else:
-                yield Stored(shape, lambda: npy.read_array(stream, allow_pickle=False))
+                yield LazyArray(shape, lambda: npy.read_array(stream, allow_pickle=False))
 
 
 def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], DType]:

@@ -1,4 +1,4 @@
-"""Where an array is: a file, and for containers a name inside it."""
+"""The location of an input array: a file and, if the file holds several arrays, a name."""
 
 import os
 from collections.abc import Callable, Collection
@@ -10,14 +10,14 @@ from tcsolve.arrays import Array
 from tcsolve.io.errors import InputError
 
 Role = Literal["A", "b"]
-_NAMES_SHOWN = 12  # a message is one line
+_NAMES_SHOWN = 12  # An error message has to stay short.
 
 
 def expanded(text: str) -> str:
     return os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for a name such as ~a.npy)
 
 
-class Stored(NamedTuple):
+class LazyArray(NamedTuple):
     """An array in an open file, whose shape is known before its entries are read."""
 
     shape: tuple[int, ...]
@@ -42,7 +42,7 @@ class Source:
         return cls(path, role)
 
     def choose(self, names: Collection[str]) -> str:
-        """The array meant among `names`: the one named, the only one, or the one called A or b."""
+        """Return the name that the user gave, or else the only one of `names`, or else A or b."""
         if not names:
             raise InputError("it holds no array of numbers")
         if self.name is None and len(names) == 1:
@@ -51,9 +51,7 @@ class Source:
         for name in wanted:
             if name in names:
                 return name
-        listed = ", ".join(list(names)[:_NAMES_SHOWN])
-        if len(names) > _NAMES_SHOWN:
-            listed += ", ..."
+        listed = ", ".join(list(names)[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
         raise InputError(
             f"it has no array {wanted[0]!r}; it holds {listed}. Choose one as {self.path.name}:NAME"
         )

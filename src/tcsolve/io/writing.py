@@ -1,4 +1,4 @@
-"""Write a solution in the format that the file's name asks for, without losing a bit."""
+"""Write a solution in the format that the file's suffix names. Every format keeps every bit."""
 
 import gzip
 import zipfile
@@ -24,14 +24,13 @@ def require_output(path: Path) -> None:
     """Raise now what `write` would raise after the solve."""
     if _writer(path) is _hdf5:
         load_h5py()
-    holds_only_x = _HOLDS_ONLY_X.get(path.suffix.lower(), lambda _: True)
-    require_replaceable(path, holds_only_x, "a file with the array x and nothing else")
+    require_replaceable(path, _holds_only_x, "a file with the array x and nothing else")
 
 
 def write(path: Path, x: Array) -> None:
     with replacing(path) as stream:
         _writer(path)(stream, x)
-        require_output(path)  # the file may have gained arrays during the solve
+        require_output(path)  # Another program may have added arrays to the old file during the solve.
 
 
 def is_written_in_strips(path: Path) -> bool:
@@ -41,7 +40,7 @@ def is_written_in_strips(path: Path) -> bool:
 def write_strips(
     stream: Any, path: Path, shape: tuple[int, int], dtype: DType, strips: Iterable[tuple[slice, Array]]
 ) -> None:
-    """Write what `write` would, given the rows of each strip and their entries, from the top down."""
+    """Write a .npy or HDF5 file from `strips`, which yields (rows, entries) from the top of x down."""
     require_output(path)
     if _writer(path) is _hdf5:
         with load_h5py().File(stream, "w") as file:
@@ -72,7 +71,7 @@ def _text(stream: Any, x: Array, delimiter: str) -> None:
 
 
 def _columns(x: Array) -> Array:
-    """`x` as a matrix of doubles, since text is read back as doubles."""
+    """Return `x` as a matrix in double precision, since text is read back in double precision."""
     return np.ascontiguousarray(x.reshape(len(x), -1), double(x.dtype))
 
 
@@ -81,30 +80,22 @@ def _gzipped(writer: Writer, stream: Any, x: Array) -> None:
         writer(packed, x)
 
 
-def _hdf5_holds_only_x(path: Path) -> bool:
-    with load_h5py().File(path, "r") as file:
-        is_x = list(file) == ["x"] and hasattr(file["x"], "shape")  # a group has none
-        return is_x and not (file.attrs or file["x"].attrs or file.userblock_size)
+def _holds_only_x(path: Path) -> bool:
+    """Whether replacing the file would lose nothing but an earlier solution."""
+    match path.suffix.lower():
+        case ".h5" | ".hdf5":
+            with load_h5py().File(path, "r") as file:
+                is_x = list(file) == ["x"] and hasattr(file["x"], "shape")  # A group has no shape.
+                return is_x and not (file.attrs or file["x"].attrs or file.userblock_size)
+        case ".npz":
+            with zipfile.ZipFile(path) as archive:
+                return archive.namelist() == ["x.npy"]
+        case ".mat":
+            variables = [(name, kind) for name, _, kind in scipy.io.whosmat(path)]
+            return variables in ([("x", "double")], [("x", "single")])
+    return True
 
 
-def _npz_holds_only_x(path: Path) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return archive.namelist() == ["x.npy"]
-
-
-def _matlab_holds_only_x(path: Path) -> bool:
-    return [(name, kind) for name, _, kind in scipy.io.whosmat(path)] in (
-        [("x", "double")],
-        [("x", "single")],
-    )
-
-
-_HOLDS_ONLY_X: dict[str, Callable[[Path], bool]] = {
-    ".npz": _npz_holds_only_x,
-    ".mat": _matlab_holds_only_x,
-    ".h5": _hdf5_holds_only_x,
-    ".hdf5": _hdf5_holds_only_x,
-}
 _TEXT: dict[str, Writer] = {
     ".mtx": _market,
     ".csv": partial(_text, delimiter=","),

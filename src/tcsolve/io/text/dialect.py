@@ -1,4 +1,4 @@
-"""Which character separates the cells, and which one marks the decimals."""
+"""Find the dialect of a table: the delimiter between its cells, and its decimal mark."""
 
 import csv
 import itertools
@@ -22,7 +22,7 @@ class Dialect(NamedTuple):
     decimal: Decimal | None = None  # None leaves it to `find_decimal`
 
 
-# What the only comma of a line can be: the value of --decimal that says so, and its description.
+# The three meanings of the only comma on a line, each with its value of --decimal and its description.
 COMMAS = {
     Dialect(",", "point"): ("point", "a delimiter"),
     Dialect(BLANKS, "comma"): ("comma", "a decimal mark"),
@@ -52,7 +52,7 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     if are_grouped and (
         flags.thousands or any("," not in text or re.search(r",0\d", text) for text in sample)
     ):
-        return [Dialect(BLANKS)]  # 1,034 and 950 are no pairs
+        return [Dialect(BLANKS)]  # Neither 1,034 nor 950 is a pair of numbers.
 
     as_delimiter, as_mark, _ = COMMAS
     if flags.decimal:
@@ -66,7 +66,7 @@ def find_dialects(head: list[Line], flags: Flags, of_a: Dialect | None) -> list[
     has_header = any(_is_header(line.text, max(1, last.text.count(","))) for line in above)
     if has_header and not (of_a and of_a.decimal == "comma"):
         return [as_delimiter]
-    # Two such lines are a square matrix in A. In b they are one only if it is diagonal, as the identity is.
+    # In A, two lines such as 4,1 are a 2 × 2 matrix. In b they are only if that is diagonal, like I.
     is_diagonal = a_has_commas and re.fullmatch(r"\S*[1-9]0*,0 0,\d+", " ".join(sample))
     if delimiter == "," and len(sample) == 2 and not has_whole_number and (flags.role == "A" or is_diagonal):
         return [as_delimiter]
@@ -78,13 +78,13 @@ def _is_one_column(sample: list[str], decimal: Decimal) -> bool:
 
 
 def _is_header(text: str, commas: int) -> bool:
-    """Whether `text` is names with so many bare `commas` between them, as opposed to a title or a row."""
+    """Whether `text` is names with `commas` commas and no spaces between them, and not a title or a row."""
     has_numbers = any(map(is_value, text.split())) and not text.startswith(",")
     return text.count(",") == commas and ", " not in text and not has_numbers
 
 
 def _find_delimiter(sample: list[str]) -> str:
-    """Return the delimiter that leaves the fewest characters outside numbers, of those that occur."""
+    """Of the delimiters that occur, return the one that leaves the fewest characters outside numbers."""
     unquoted = "".join(re.sub(r'"[^"]*"', "0", text).strip().rstrip("; \t") for text in sample)
     found = [mark for mark in ";|\t ," if mark in re.sub(" *, *", ",", unquoted)]
     if "\t" in found:
@@ -102,7 +102,7 @@ def _leftover(text: str, delimiter: str) -> int:
 
 
 def _tabs_only_align(sample: list[str]) -> bool:
-    """Whether several tabs are one delimiter, as opposed to the ends of empty cells."""
+    """Whether a run of tabs is one delimiter that aligns the columns, and does not enclose empty cells."""
     gaps = {tuple(map(bool, split(text, "\t"))) for text in sample}
     if len(set(map(len, gaps))) > 1:
         return True
@@ -135,7 +135,6 @@ def find_decimal(rows: Iterable[Line], delimiter: str, flags: Flags, of_a: Diale
         raise Line(number, "").error(f"{cell!r} and {example!r} on line {first} have different decimal marks")
     expects_comma = delimiter == ";" or (of_a is not None and of_a.decimal == "comma")
     decimal = next(iter(proof), "comma" if expects_comma and unclear else "point")
-    doubt = unclear.get("point" if decimal == "comma" else "comma")
-    if doubt and not grouping:
-        raise Line(doubt[0], "").error(f"{doubt[1]!r} may be a fraction or thousands; {advice}")
+    if (ambiguous := unclear.get("point" if decimal == "comma" else "comma")) and not grouping:
+        raise Line(ambiguous[0], "").error(f"{ambiguous[1]!r} may be a fraction or thousands; {advice}")
     return decimal

@@ -11,7 +11,7 @@ from tcsolve.io.text.numbers import is_value
 INDEX_NAME = re.compile(r"index|idx|id|no\.|nr\.?|node|row|level_\d|rownames?", re.IGNORECASE)
 _DATE = r"\d+([-/.])\d+\1\d+|\d{4}(-\d\d$|Q\d)|\d+:\d\d|\d+ days"
 _WORD = re.compile(rf"{_DATE}|(?!(?:true|false)$)\(?[^\W\d_]|\[\d+,\]", re.IGNORECASE)  # or R's [1,]
-_QUOTED_LABEL = re.compile(r'"\d+(\.\d+)?"[^"]*\d[^"]*')  # R's row name, beside numbers without quotes
+_QUOTED_LABEL = re.compile(r'"\d+(\.\d+)?"[^"]*\d[^"]*')  # R quotes a row's name, but not its entries.
 _YEARS = range(1900, 2100)
 
 
@@ -23,18 +23,18 @@ class Evidence(enum.IntEnum):
 
 
 def weigh_header(rows: list[Line], labels: int, columns_of_a: int | None) -> Evidence:
-    """Weigh the first of `rows`, which start with so many `labels`. For A, `columns_of_a` is None."""
+    """Return the evidence that the first of `rows` is a header. Their first `labels` columns are labels."""
     first, *below = rows
     if not below:
         return Evidence.NONE
     if first.indent or (labels and first.cells[0][:1].isalpha() and below[0].cells[0][:1].isdecimal()):
-        return Evidence.MARKED  # its label is missing, or is a word above numbers or dates
+        return Evidence.MARKED  # The label of the line is missing, or is a word above numbers or dates.
     names = first.cells[labels : first.length]
     entries = [cell for row in below for cell in row.cells[labels : first.length]]
     is_apart = _are_spelt_apart(names, entries)
     if is_apart and _counts(names, 0) and _show_floats(entries, columns_of_a is not None or len(names) > 2):
-        return Evidence.PROVEN  # pandas, with index=False
-    if columns_of_a is None and len(rows) == len(names) == 2:  # a square A of order 2 stands as it is
+        return Evidence.PROVEN  # pandas writes this with index=False.
+    if columns_of_a is None and len(rows) == len(names) == 2:  # In a 2 × 2 A, a row 0, 1 is common.
         return Evidence(is_apart and _show_floats(entries, False))
     if any(_counts(names, origin) for origin in (0, *_YEARS)):
         return Evidence.MARKED if is_apart or len(names) > 1 else Evidence.SUSPECTED
@@ -45,9 +45,10 @@ def weigh_header(rows: list[Line], labels: int, columns_of_a: int | None) -> Evi
 def weigh_index(
     rows: list[Line], names: Sequence[str], short: Sequence[str], rows_of_a: int | None, has_blanks: bool
 ) -> tuple[int, int, Evidence]:
-    """Return how many columns are labels for certain, a larger number, and the evidence for that.
+    """Return the number of columns that are certainly labels, a larger proposed number, and its evidence.
 
-    `names` is a header with a cell for each column, and `short` one that lacks a cell, as R writes it.
+    `names` is a header with a cell for each column. `short` is a header that lacks one, as R writes it.
+    The *corner* is the header's cells above the index, which pandas and R leave empty.
     """
     width = len(rows[0].cells)
     words = _after_words(rows, 0)
@@ -56,7 +57,7 @@ def weigh_index(
     column = [row.cells[words] for row in rows]
     entries = [cell for row in rows for cell in row.cells[words + 1 :]]
 
-    # The facts. A short run of consecutive integers can be chance, and so can most things at order 2.
+    # Consecutive integers count only in three or more rows, since in two they often occur by chance.
     are_integers = all(map(str.isdecimal, column)) and len(set(column)) == len(column)
     origin = int(column[0]) if are_integers and _counts(column, int(column[0])) else None
     is_long_run = origin is not None and len(rows) > 2
@@ -70,7 +71,7 @@ def weigh_index(
     # An empty corner may also be the indentation of a title, or a zero that was left blank.
     has_corner = words < corner < width
     corner_proofs = (
-        any(names[:corner]),  # pandas has read an index as a column
+        any(names[:corner]),  # "Unnamed: 0" is an index that pandas has read as a column.
         _are_default_names(names[corner:]),
         are_integers and sum(not is_value(name) for name in names[corner:]) > 2,
         any(not any(is_value(row.cells[k]) for row in rows) for k in range(words, min(corner + 1, width))),
@@ -90,7 +91,7 @@ def weigh_index(
     if has_corner or is_beside_floats or (is_apart and (origin == 0 or not is_order_2)):
         return words, proposed, Evidence.MARKED
 
-    # A square A is a sensible reading as it stands, so it takes two signs to doubt it.
+    # If A is square with the first column, suspecting that column takes two signs of an index.
     is_headed = bool(names or short)
     signs = (origin == 0) + is_long_run + is_headed if is_square else 2 * (origin in (0, 1) or is_long_run)
     suspicions = (
@@ -98,7 +99,7 @@ def weigh_index(
         len(rows) > 2 and min(steps) > 0 and is_square_without,
         len(rows) > 2 and min(steps) > 1 and [*map(str, steps)] == column[:1],  # 10, 20, 30
         has_index_name,
-        bool(short) and not (has_blanks and is_square),  # or else it is a title of as many words
+        bool(short) and not (has_blanks and is_square),  # Otherwise `short` is a title of that many words.
         is_headed and is_square_without,
     )
     return words, proposed, Evidence(are_integers and not corner and any(suspicions))
@@ -114,6 +115,7 @@ def _after_words(rows: list[Line], start: int) -> int:
 
 
 def _counts(cells: Sequence[str], origin: int) -> bool:
+    """Whether the cells are origin, origin + 1, and so on."""
     return bool(cells) and all(cell == str(number) for number, cell in enumerate(cells, origin))
 
 
@@ -129,5 +131,5 @@ def _are_spelt_apart(labels: Sequence[str], entries: Sequence[str]) -> bool:
 
 
 def _show_floats(entries: Sequence[str], by_length: bool) -> bool:
-    """Whether 4 is written as 4.0, or `by_length`, whether there are fractions of three digits or more."""
+    """Whether an integer is written as 4.0 or, if `by_length`, an entry has three or more decimals."""
     return any(re.search(r"[.,]0+(?!\d)" + r"|[.,]\d{3}" * by_length, cell) for cell in entries)

@@ -1,4 +1,4 @@
-"""What the user says about text that has several readings: --header, --index and --decimal."""
+"""The flags that choose among the readings of ambiguous text: --header, --index and --decimal."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Flags:
     header: int | None = None
     index: int | None = None
     decimal: Decimal | None = None
-    thousands: bool = False  # commas that could be delimiters separate thousands
+    thousands: bool = False  # Commas that could be delimiters separate thousands.
     pairing: Literal["by-label", "by-position"] | None = None
 
     def spell(self, flag: str, value: object) -> str:

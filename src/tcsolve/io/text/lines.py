@@ -1,4 +1,4 @@
-"""The lines that may be rows or titles."""
+"""Number the lines of a text file, and drop blank lines, comments and rules."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ _COMMENT = re.compile(rf"#(?<!\S#)(?!{_SPREADSHEET_ERROR}).*")
 _REMARKS = ("%", "!", "//", "Freq: ", "Name: ", "dtype: ")  # pandas prints the last three below a Series
 _FILLER = re.compile(r"[\s,;|\"]*+|(?=[+|:\s]*+(?:---|===))[-=+|:\s]++")
 _REAL = r"\d*\.\d*(?:[eEdD][+-]?\d+)?"
-_RESPELLINGS = {  # of what would be cut in the wrong place
+_RESPELLINGS = {  # These numbers would be split in the wrong place, and are rewritten first.
     re.compile(rf"\(\s*([+-]?{_REAL})\s*,\s*\+?(-?{_REAL})\s*\)"): r"\1+\2j",  # (1.0, 2.0)
     re.compile(r" (?<=[\d.] )([+-]) +(?=[\d.]+(?:[eE][+-]?\d+)?[ij])"): r"\1",  # 1 + 2i
     re.compile(r"-(?<=[ED][+-]\d\d-)(?=\d?\.\d+[ED][+-]\d\d(?![ij]))"): " -",  # 1.0E+00-2.0E+00
 }
-_BYTES_PER_CHARACTER = 200  # of the longest line, since the first few lines are held as cells
+_BYTES_PER_CHARACTER = 200  # This bounds the length of a line, since the first few lines are held as cells.
 
 
 class Line(NamedTuple):

@@ -1,4 +1,4 @@
-"""The spellings of a number."""
+"""Parse numbers as spreadsheets, Fortran, MATLAB, R and Python write them."""
 
 import cmath
 import contextlib
@@ -26,7 +26,7 @@ _ACCOUNTING = re.compile(r"\([\d.,]+\)|[\d.,]+-")
 
 
 def parse(cell: str, decimal: Decimal) -> float | complex | None:
-    """The value of `cell`, or None if it is not a number with this decimal mark."""
+    """Return the value of `cell`, or None if it is not a number with this decimal mark."""
     text = cell.translate(_TYPOGRAPHY).lower().replace("+-", "-")
     if _GROUPED[decimal].fullmatch(text):
         text = re.sub("[, ']" if decimal == "point" else "[. ']", "", text)
@@ -44,13 +44,13 @@ def parse(cell: str, decimal: Decimal) -> float | complex | None:
 
 @functools.lru_cache(1024)
 def is_value(cell: str) -> bool:
-    """Whether `cell` is a number, or stands where a number is missing, as opposed to a word."""
+    """Whether `cell` is a number or a placeholder for one, such as N/A, as opposed to a label."""
     is_number = parse(cell, "point") is not None or parse(cell, "comma") is not None
     return is_number or bool(_IN_PLACE_OF_A_NUMBER.fullmatch(cell) or _ACCOUNTING.fullmatch(cell))
 
 
 def parse_rows(rows: Sequence[Line], decimal: Decimal = "point", skipped: int = 0) -> Array:
-    """The finite numbers in rows of equal length, whose cells follow `skipped` others."""
+    """Return the numbers in rows of equal length. An error counts the `skipped` columns to their left."""
     texts = ("\t".join(row.cells).replace("D", "e") or "empty" for row in rows)
     if decimal == "comma":
         texts = (text.replace(".", "?").replace(",", ".") for text in texts)
@@ -65,13 +65,13 @@ def parse_row(row: Line, decimal: Decimal = "point", skipped: int = 0) -> Array:
     values = [parse(cell, decimal) for cell in row.cells]
     for column, (cell, value) in enumerate(zip(row.cells, values, strict=True), skipped + 1):
         if value is None:
-            raise row.error(_complaint(cell), column)
+            raise row.error(_why_not_a_number(cell), column)
         if not cmath.isfinite(value):
             raise row.error(f"{cell!r} is not a finite number", column)
     return np.array(values)
 
 
-def _complaint(cell: str) -> str:
+def _why_not_a_number(cell: str) -> str:
     if not cell:
         return "the cell is empty; write 0 for a zero"
     if cell == "*":

@@ -1,7 +1,8 @@
-"""Where the entries lie in a table: below which line, and right of which column.
+"""Find the entries in a table: the line below which they lie, and the column at which they start.
 
-Words cannot be entries, so they are skipped at once. A header or an index of numbers could be entries, so
-without proof it is only proposed, and `tcsolve.io.system` weighs it against the other file.
+Words cannot be entries, so a header or an index of words is always skipped.
+A header or an index of numbers could be entries. Without proof it is therefore only proposed,
+and `tcsolve.io.system` decides with the help of the other file.
 """
 
 import itertools
@@ -25,28 +26,30 @@ class Outline(NamedTuple):
     start: int  # the first line that may be a row
     labels: int  # the number of columns that are labels in every reading
     proposed: int  # a larger number of columns that may be labels
-    evidence: Evidence  # for that
+    evidence: Evidence  # the evidence that the `proposed` columns are labels
 
 
 def find_outline(
     head: list[Line], later_rows: int, flags: Flags, columns_of_a: int | None, has_blanks: bool
 ) -> Outline:
-    """Judge a table by its first lines, which so many `later_rows` follow.
+    """Return the outline of a table from its first lines, `head`, which `later_rows` more rows follow.
 
-    `has_blanks` says that blanks separate the cells.
+    `columns_of_a` is None for A itself. `has_blanks` says that blanks separate the cells.
     """
     lines = [line for line in head if line.number > (flags.header or 0)]
     last = next((line for line in reversed(lines) if any(map(is_value, line.cells))), None)
     if last is None:
         raise head[-1].error(f"{head[-1].text.strip()[:40]!r} is not a number, and no row follows it", 1)
 
-    # The last line is the pattern of a row: perhaps words, then entries, then perhaps words again.
+    # The last line serves as the pattern of a row: optional labels, then entries, then optional remarks.
     entries = [column for column, cell in enumerate(last.cells) if is_value(cell)]
     start, remarks = max(entries[0], flags.index or 0), last.length - entries[-1] - 1
     rows = [line for line in lines if line is last or _is_row(line, start, remarks, last.length)]
     if len(rows) > 1 and rows[0].cells[0][:1].isalpha() and not rows[1].text.startswith(" "):
         is_title = lines[lines.index(rows[0]) + 1].text.startswith(" ")  # "Case 1" above a printed header
         rows = rows[is_title:]
+
+    # Empty columns at either side are skipped, unless the header names one: then its values are missing.
     stop = max(statistics.multimode(row.length for row in rows))
     margin = min(row.indent for row in rows)
     upper = next((line for line in reversed(lines) if line.number < rows[0].number), last)
@@ -56,6 +59,7 @@ def find_outline(
             advice = f"if line {upper.number} is a title, pass {flags.spell('header', upper.number)}"
             raise last.error(f"the cell under {name!r} is empty; {advice}", column + 1)
 
+    # Find the header, and then the labels and remarks in the complete rows below it.
     head, rows = ([line._replace(cells=line.cells[margin:]) for line in some] for some in (head, rows))
     width = stop - margin
     headers = _find_headers(head, rows, flags, start - margin, width, columns_of_a)
@@ -109,9 +113,10 @@ def _find_headers(
 
 
 def _is_header(line: Line, upper: Line, row: Line, flags: Flags, width: int) -> bool:
-    """Whether the numbers on `line` are in quotes unlike those of `row`, or follow a corner."""
+    """Whether a line of numbers is a header: it alone is quoted, or starts with an empty cell or "id"."""
     is_quoted = line.text.count('"') == 2 * len(line.cells) and "," not in "".join(line.cells)
-    # Under a complete header, it may be a row without a label. The upper levels of a MultiIndex repeat.
+    # Under a complete header, a line that starts with an empty cell may be a row that lacks its label.
+    # An upper level of a pandas MultiIndex repeats its names, and so does not count as complete.
     names = upper.cells[upper.indent : width]
     is_under_header = upper.length == width and len(set(names)) == len(names) and all(names)
     return flags.header != 0 and (

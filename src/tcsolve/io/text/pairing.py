@@ -1,4 +1,4 @@
-"""Which row of b goes with which equation, where both files label them."""
+"""Pair the rows of b with the equations when both files label their rows."""
 
 import itertools
 
@@ -28,7 +28,8 @@ def order_of_rows(
     if is_permutation and pairing:
         return order
 
-    # Row numbers say nothing beside words or other row numbers, and the names of columns need not be labels.
+    # Default row numbers do not contradict words or other row numbers, so such rows are paired by position.
+    # The same holds for the names of columns, which need not label the equations.
     is_uninformative = all(_are_row_numbers(keys) or (keys < 0).all() for keys in (of_a, of_b))
     is_uninformative &= _are_row_numbers(of_a) or _are_row_numbers(of_b)
     if not pairing and not is_permutation and (is_uninformative or transposed or b_is_row):

@@ -1,4 +1,4 @@
-"""Tables whose cells are separated by blanks, where the position of a header shows its empty corner."""
+"""Printed tables: blanks separate the cells, so only its position shows which column a name belongs to."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from tcsolve.io.text.numbers import is_value
 class Alignment(NamedTuple):
     """A table as pandas and R print it. Each name ends above the end of its column."""
 
-    length: int  # of every line
+    length: int  # the number of characters in every line
     labels: int  # the number of words left of the first name, in the first row
     columns: int
     corner: int  # the position at which those words end
@@ -43,7 +43,7 @@ def find_alignment(head: list[Line]) -> Alignment | None:
 
 
 def with_corner(line: Line, row: Line) -> Line:
-    """Restore the empty cells of an indented header. In ``to_csv(sep=" ")``, every space ends one."""
+    """Restore the empty cells of an indented header. ``to_csv(sep=" ")`` writes one space for each."""
     missing = len(row.cells) - len(line.cells)
     is_corner = _indent(line) == missing <= 3 or (_indent(line) and missing == 1 and row.cells[0].isdecimal())
     return line._replace(cells=[""] * missing + list(line.cells)) if is_corner and not _indent(row) else line

@@ -1,6 +1,6 @@
 """The readings of a file of delimited text, and the matrix that each gives.
 
-A file is streamed twice, to count its rows and to fill the matrix, so that its text is never held whole.
+The file is read twice, to count the rows and to fill the matrix, so that the text is never all in memory.
 """
 
 import array
@@ -25,9 +25,9 @@ from tcsolve.io.text.numbers import is_value, parse, parse_rows
 from tcsolve.io.text.outline import Outline, find_outline
 from tcsolve.io.text.printed import Alignment, find_alignment, with_corner
 
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;]*', re.IGNORECASE)  # Excel's
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;]*', re.IGNORECASE)  # the line in which Excel names the delimiter
 _LIKE_A_COMMENT = re.compile(r"[#%!]\S")
-_HEAD_CHARACTERS, _HEAD_LINES = 1 << 14, 4  # the outline is judged by so much text, and so many lines more
+_HEAD_CHARACTERS, _HEAD_LINES = 1 << 14, 4  # The outline is found from this much text, plus this many lines.
 _CELLS_AT_A_TIME = 1 << 12
 
 
@@ -42,9 +42,9 @@ class Table:
     outline: Outline
     header: int
     index: int
-    first: Line
+    first: Line  # the first row
     rows: int = 0
-    # For each number of columns that may be labels, a key for each row.
+    # keys[k] holds each row's label, encoded by `key`, if the first k columns are taken for labels.
     keys: dict[int, Array] = field(default_factory=dict, compare=False)
 
     @property
@@ -63,7 +63,7 @@ class Table:
                     yield self.alignment.align(line) if self.alignment else line
 
     def _is_hidden_row(self, line: Line) -> bool:
-        """Whether a row's label starts like a comment, as #1 and %change do."""
+        """Whether `line` is a row whose label starts like a comment, as #1 and %change do."""
         margin, width, labels = self.outline.margin, self.outline.width, self.outline.labels
         if not labels or not _LIKE_A_COMMENT.search(line.text):
             return False
@@ -119,10 +119,10 @@ class Table:
             f"skipped column {1 if margin else stop + 1} as empty, so the matrix is not square": has_gap,
             "read commas as decimal marks": self.dialect.decimal == "comma" and not self.flags.decimal,
         }
-        return [note for note, is_true in happened.items() if is_true]
+        return [note for note, applies in happened.items() if applies]
 
 
-def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int | None) -> list[Table]:
+def find_tables(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int | None) -> list[Table]:
     """Return a reading for each dialect and header that the file allows. For b, `a` is the dialect of A."""
     head, later_rows = _head(path, flags.header or 0)
     declared = _DECLARATION.fullmatch(head[0].text)
@@ -152,7 +152,7 @@ def survey(path: Path, flags: Flags, a: Dialect | None, columns_of_a: int | None
 
 
 def _head(path: Path, header: int) -> tuple[list[Line], int]:
-    """Return the first lines, and a count of the others that stops once the table is plainly tall."""
+    """Return the first lines, and the number of later lines. Counting stops once A cannot be square."""
     head, characters = [], 0
     with open_text(path) as stream:
         lines = (Line(line.number, text) for line in numbered(stream) if (text := content(line.text)))
@@ -183,18 +183,18 @@ def _scan(table: Table, a: Dialect | None) -> Table:
     def entries() -> Iterator[Line]:
         nonlocal rows
         for rows, line in enumerate(table.lines(), 1):
-            if rows.bit_count() == 1:  # there has to be room for as many again
+            if rows.bit_count() == 1:  # At each power of two, require room for as many rows again.
                 _require_room(rows, 8 * (columns + len(keys)))
             for index, column in keys.items():
                 column.append(key(table.label(line, index)))
             cells = line.cells[outline.margin :][table.index : outline.width]
-            if line.number > max(outline.headers) or all(map(is_value, cells)):  # a title shows no mark
+            if line.number > max(outline.headers) or all(map(is_value, cells)):  # A title is no evidence.
                 yield Line(line.number, "", cells)
 
     lines = entries()
     decimal = table.flags.decimal or table.dialect.decimal
     decimal = decimal or find_decimal(lines, table.dialect.delimiter, table.flags, a)
-    for _ in lines:
+    for _ in lines:  # Finish the pass if find_decimal has not.
         pass
     encoded = {index: np.frombuffer(column, np.int64) for index, column in keys.items()}
     return replace(table, dialect=table.dialect._replace(decimal=decimal), rows=rows, keys=encoded)
