@@ -11,7 +11,6 @@ from tcsolve.mpi.geometry import default_block, default_grid
         (8, True, (1, 8)),
         (8, False, (2, 4)),
         (64, True, (8, 8)),
-       
         (1120, False, (32, 35)),
     ],
 )

@@ -1,91 +1,148 @@
-"""The right-looking blocked algorithm that LU, Cholesky and QR share, on any grid.
+"""The right-looking blocked algorithm that LU, Cholesky and QR share, on any process grid.
 
-    [A11 A12]    1. Factor the panel [A11; A21], and send it along the process rows.
-    [A21 A22]    2. Finish the block row A12.
-                 3. Update A22 by one product in the low precision, and go on with A22.
+    [A11 A12]    1. Factor the panel [A11; A21], and broadcast it along the process rows.
+    [A21 A22]    2. Compute the block row, which takes the place of A12.
+                 3. Update the trailing matrix A22 by one low-precision product, and continue with A22.
 
 A wide panel is factored by this same algorithm over its two halves, which gives the recursive
 algorithms of Toledo (1997) and of Elmroth and Gustavson (2000).
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tcsolve.arrays import Array
 from tcsolve.device import PackedB
 from tcsolve.device.layout import ceil_div, round_up, spans
+from tcsolve.factors.lookahead import LookAhead
 from tcsolve.factors.method import Method, PhaseTimer, tall, vector_bytes
-from tcsolve.factors.panel import Columns, P, arrays_of
-from tcsolve.factors.task import Steps, Task
+from tcsolve.factors.partition import BlockColumn, Submatrix, partition
 from tcsolve.factors.windowed import operand_bytes
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.triangular import solve_block
 from tcsolve.precision import FP64
 
-_HOST_UPDATE_WIDTH = 1024  # columns between looks at messages and at Ctrl-C
-LEAD = 3  # the first part of a block row is the whole over this
-_SLACK = 1.25  # for temporaries, and for the gaps between blocks of a memory pool
+P = TypeVar("P", bound=tuple[Any, ...])  # a method's named tuple of what steps 2 and 3 need of a panel
+LEAD = 3  # the leading part of a split block row has 1 / LEAD of its columns
+_SLACK = 1.25  # allows for temporaries, and for fragmentation of the memory pool
+
+
+def factor_blocked(method: "BlockedMethod[P]", a: Matrix, timer: PhaseTimer, overlaps: bool) -> list[Array]:
+    """Factor `a` in place, and return each panel's auxiliary array. The equations are those of LU.
+
+    With `overlaps`, the next panel is updated first, and is factored during the rest of the update.
+    """
+    n, auxiliaries = a.shape[1], []
+    lookahead = LookAhead(a, timer, overlaps)
+    is_split = overlaps and method.sends_block_row and a.rows.ranks > 1
+    for span in spans(0, n, a.columns.block):
+        # A12 and A22 begin right after the panel, unless the update is split: see `_factor_panel`.
+        middle = _split_point(a, span) if is_split and span.start else span.stop
+        a11, a12, a21, a22 = partition(a, span, slice(middle, n))
+        column = BlockColumn(a11, a21, lookahead.exchange)
+
+        # 1. The panel: P [A11; A21] = [L11; L21] U11
+        factor_panel = partial(_factor_panel, method, column, middle, lookahead)
+        panel = lookahead.run("panel", factor_panel, needs=middle)
+        auxiliaries.append(method.auxiliary(panel))
+        timer.observer.advance(column.width)
+        if span.stop < middle == n:  # the leading part was the whole block row
+            continue
+
+        # 2. The block row: U12 = L11⁻¹ A12
+        u12 = lookahead.run("update", partial(method.finish_block_row, column, panel, a12))
+
+        # 3. The trailing update: A22 ← A22 − L21 U12
+        lookahead.defer(partial(method.update, panel), a22, u12)
+        del u12  # so that its memory is free before the next block row is allocated
+    return auxiliaries
+
+
+def _factor_panel(method: "BlockedMethod[P]", column: BlockColumn, middle: int, lookahead: LookAhead) -> P:
+    """Factor a panel, and take steps 2 and 3 for any leading columns between it and column `middle`.
+
+    This is rocHPL's split update: a block row is communicated in two parts, each during the update with the
+    other part, so that no rank has to wait idle for it.
+    """
+    panel = method.factor_panel(column)
+    if column.span.stop < middle:
+        _, a12, _, a22 = partition(column.a, column.span, slice(column.span.stop, middle))
+        lookahead.defer(partial(method.update, panel), a22, method.finish_block_row(column, panel, a12))
+    return panel
+
+
+def _split_point(a: Matrix, span: slice) -> int:
+    """Return where the leading part of a block row ends. Each process column gets equally many blocks."""
+    n: int = a.shape[1]
+    return min(n, int(span.stop) + round_up(ceil_div(n - span.stop, LEAD), a.columns.block * a.columns.ranks))
 
 
 class BlockedMethod(Method, Generic[P]):
-    """The steps of one factorization, whose panels are of type P.
+    """The three steps of one factorization, whose factored panels are of type P.
 
-    A panel's *extra* is what its factored entries do not show: pivots, failures, or the triangular
-    factor of its reflectors.
+    A *leaf* is a panel so narrow that it is factored in the precision of its storage, without recursion.
+    A panel's *auxiliary array* is the output that its entries do not hold: LU's pivots, Cholesky's
+    failure flags, or the triangular factor T of QR's block reflector.
     """
 
     has_one_call: ClassVar[bool] = False  # whether `factor_leaf` is fast enough for a whole matrix
-    sends_block_row: ClassVar[bool] = False  # from one process row to the others, and so in two parts
-    panel_cost: ClassVar[float] = 1.0  # the time of a panel's column, over that with a pivot search
-    passes: ClassVar[int] = 1  # over the factors and over A, in a step of refinement
-    panels_per_block: ClassVar[int] = 1  # how many of its panels are as wide as a GPU's tuned block
+    sends_block_row: ClassVar[bool] = False  # whether one process row computes it and broadcasts it
+    panel_cost: ClassVar[float] = 1.0  # the time for a panel, relative to one with a pivot search
+    passes: ClassVar[int] = 1  # how often an iteration of refinement reads A and the factors
+    panels_per_block: ClassVar[int] = 1  # a GPU's tuned block size over this method's panel width
 
     @staticmethod
     @abstractmethod
     def flops(m: int, n: int) -> float:
-        """Count the operations on a real matrix."""
+        """Return the operation count for a real m × n matrix."""
 
     @property
     def tries_windows(self) -> bool:
-        """Whether the next panel on a grid begins with a search for pivots that has to be checked."""
+        """Whether the next panel tries pivots from windows (windowed.py), which all ranks have to accept."""
         return False
 
     def factor_work(self, work: Matrix, timer: PhaseTimer) -> list[Array]:
-        """Factor the whole work matrix in place, and return each panel's extra."""
-        return factor_blocked(self, work, timer, self.blocking.lookahead)
+        """Factor the whole work matrix in place, and return each panel's auxiliary array."""
+        if not self.blocking.one_call:
+            return factor_blocked(self, work, timer, self.blocking.lookahead)
+        with timer.timing("panel"):
+            auxiliary = self.factor_leaf(work.local)
+        with timer.timing("update"):  # there is none, but a report lists both phases
+            timer.observer.advance(work.shape[1])
+        return [auxiliary]
 
     # ---- 1. The panel
 
-    def factor_panel(self, columns: Columns) -> Steps[P]:
-        """Factor a panel, and send it along the process rows. Every rank of the grid calls this."""
-        extra = None
-        if columns.a.rows.ranks > 1 or (columns.a.comm.size > 1 and self.tries_windows):
-            extra = yield from self.factor_across(columns)
-        elif columns.is_mine:
-            extra = self.factor_columns(columns.local)
-        panel = (
-            self.pack(columns, extra) if extra is not None and columns.is_mine else self.blank_panel(columns)
-        )
-        if columns.a.columns.ranks > 1:
-            yield columns.along(*arrays_of(panel))
+    def factor_panel(self, column: BlockColumn) -> P:
+        """Factor a panel, and broadcast it along the process rows. Every rank of the grid calls this."""
+        auxiliary = None
+        if column.a.rows.ranks > 1 or (column.a.comm.size > 1 and self.tries_windows):
+            auxiliary = self.factor_across(column)
+        elif column.is_mine:
+            auxiliary = self.factor_columns(column.local)
+        if auxiliary is not None and column.is_mine:
+            panel = self.pack(column, auxiliary)
+        else:
+            panel = self.blank_panel(column)
+        if column.a.columns.ranks > 1:
+            column.broadcast_along(*(array for array in panel if array is not None))
         return panel
 
     @abstractmethod
-    def factor_across(self, columns: Columns) -> Steps[Array]:
-        """Factor, in place, a panel that is spread over a process column. Its ranks all get the extra."""
+    def factor_across(self, column: BlockColumn) -> Array:
+        """Factor in place a panel that is spread over a process column, and return its auxiliary array."""
 
     def factor_columns(self, columns: Array) -> Array:
-        """Factor, in place, columns that are whole on this process, and return their extra."""
+        """Factor in place a panel that is whole on this process, and return its auxiliary array."""
         width = columns.shape[1]
         if width <= self.blocking.leaf:
             return self.factor_leaf(columns)
         halves = Matrix.single(columns, self.device, self.half(width))
-        return self.join(columns, *factor_blocked(self, halves, PhaseTimer()))
+        return self.join(columns, *factor_blocked(self, halves, PhaseTimer(), overlaps=False))
 
     def divide_rows(self, rows: Array, u: Array, conjugate: bool = False) -> None:
-        """rows ← rows U⁻¹ for an upper triangle or its conjugate, with the products in the low precision."""
+        """rows ← rows U⁻¹ for an upper triangular U or its conjugate, with low-precision products."""
         device, precision, width = self.device, self.precision, len(u)
         if not rows.size:
             return
@@ -96,53 +153,47 @@ class BlockedMethod(Method, Generic[P]):
         # L1 = A1 U11⁻¹
         self.divide_rows(rows[:, first], u[first, first], conjugate)
         # L2 = (A2 − L1 U12) U22⁻¹
-        l1, u12 = (
-            device.pack_a(rows[:, first], precision),
-            device.pack_b(u[first, second], precision, conjugate),
-        )
+        l1 = device.pack_a(rows[:, first], precision)
+        u12 = device.pack_b(u[first, second], precision, conjugate)
         device.update(rows[:, second], l1, u12, precision)
         self.divide_rows(rows[:, second], u[second, second], conjugate)
 
     def half(self, width: int) -> int:
-        """Where to split `width` columns: at a whole number of leaves, which keeps products aligned."""
+        """Return where to split `width` columns: after whole leaves, which keeps the products aligned."""
         return round_up(ceil_div(width, 2), self.blocking.leaf)
 
     @abstractmethod
     def factor_leaf(self, columns: Array) -> Array:
-        """Factor a few columns in place, in their own precision, and return their extra."""
+        """Factor a leaf in place, and return its auxiliary array."""
 
     def join(self, columns: Array, first: Array, second: Array) -> Array:
-        """Combine the extras of the two halves of `columns`."""
+        """Combine the auxiliary arrays of the two halves of a factored panel."""
         return self.device.xp.concatenate([first, second])
 
     @abstractmethod
-    def pack(self, columns: Columns, extra: Array) -> P:
-        """Make the panel of this process's row from its share of the factored `columns`."""
+    def pack(self, column: BlockColumn, auxiliary: Array) -> P:
+        """Pack this process's rows of a factored panel for steps 2 and 3."""
 
     @abstractmethod
-    def blank_panel(self, columns: Columns) -> P:
-        """Return room for that on the other processes of the row."""
+    def blank_panel(self, column: BlockColumn) -> P:
+        """Return the buffers in which the other processes of the row receive the result of `pack`."""
 
     @abstractmethod
-    def extra(self, panel: P) -> Array:
-        """Return what the factors keep of a panel."""
+    def auxiliary(self, panel: P) -> Array:
+        """Return the auxiliary array of a packed panel."""
 
-    # ---- 2. The block row, and 3. the update
+    # ---- 2. The block row, and 3. the trailing update
 
     @abstractmethod
-    def finish_block_row(self, columns: Columns, panel: P, among: slice) -> Steps[PackedB]:
-        """Return the update's second operand, for this process's share of the columns `among`.
+    def finish_block_row(self, column: BlockColumn, panel: P, a12: Submatrix) -> PackedB:
+        """Return the right operand of the update, for this process's columns of `a12`.
 
-        Those are all after the panel, unless the method `sends_block_row`.
+        Unless the method `sends_block_row`, `a12` has all the columns after the panel.
         """
 
     @abstractmethod
-    def update(self, a: Matrix, panel: P, row: PackedB, columns: slice) -> None:
-        """Update some local columns of A22. `row` holds just those."""
-
-    def subtract(self, a: Matrix, left: Array, right: PackedB, columns: slice) -> None:
-        """Subtract left · right from the last rows of some local columns."""
-        self.device.update(a.local[len(a.local) - len(left) :, columns], left, right, self.precision)
+    def update(self, panel: P, a22: Submatrix, right: PackedB) -> None:
+        """Update a strip of the trailing matrix, given the same columns of the right operand."""
 
     # ---- Memory
 
@@ -156,7 +207,7 @@ class BlockedMethod(Method, Generic[P]):
 
         if self.precision.parts:
             operand_itemsize = self.precision.parts * itemsize // 2
-        else:  # an operand is a view, unless it travels
+        else:  # an operand is a view of the work matrix, unless it is communicated
             operand_itemsize = itemsize if on_grid else 0
         operands = self.operand_length(a, block, 2 if a.dtype.kind == "c" else 1) * block * operand_itemsize
         to_factor = operands + self.scratch_length(a, block) * itemsize
@@ -170,106 +221,14 @@ class BlockedMethod(Method, Generic[P]):
         return int(copies * self.work_bytes(a) + _SLACK * max(to_factor, to_solve))
 
     def operand_length(self, a: Matrix, block: int, copies: int) -> int:
-        """Add up the long sides of the operands alive at once: A11, two panels, and a block row.
+        """Return the total length of the operands that exist at once: A11, two panels and a block row.
 
-        A second operand holds so many `copies` of each entry.
+        Each is `block` wide. A packed right operand holds each entry `copies` times.
         """
         m, n = tall(a).local.shape
         return int(block + 2 * max(m - block, 0) + copies * max(n - block, 0))
 
     def scratch_length(self, a: Matrix, block: int) -> int:
-        """Count the entries that are copied: of a leaf and, across ranks, of a panel or of swapped rows."""
+        """Return the number of entries in temporary copies: of a leaf, and of rows that ranks exchange."""
         m, n = tall(a).local.shape
         return int(2 * self.blocking.leaf * m + (max(m, 3 * n) * block if a.rows.ranks > 1 else 0))
-
-
-def factor_blocked(
-    method: BlockedMethod[P], a: Matrix, timer: PhaseTimer, lookahead: bool = False
-) -> list[Array]:
-    """Factor `a` in place, and return each panel's extra.
-
-    With `lookahead`, the next panel is updated first, then factored and sent while the rest is updated.
-    A block row that has to travel does so in two parts, each during the update with the other, as in
-    rocHPL's split update. So a rank waits for no message that it has just asked for.
-    """
-    n = a.shape[1]
-    blocks = spans(0, n, a.columns.block)
-    is_split = lookahead and method.sends_block_row and a.rows.ranks > 1
-    columns = Columns(a, blocks[0])
-    panel = Task(method.factor_panel(columns), a.comm, timer, "panel").finish()
-    step = _Step(method, columns, panel, timer, slice(columns.span.stop, columns.span.stop))
-    del panel
-    extras = []
-    for following in [*blocks[1:], None]:
-        extras.append(method.extra(step.panel))
-        step.finish_block_row()
-        timer.observer.advance(step.columns.width)
-        if following is None:
-            break
-        ahead = slice(following.stop, _find_middle(a, following) if is_split else following.stop)
-        next_step = Task(_begin_step(method, Columns(a, following), timer, ahead), a.comm, timer, "panel")
-        if lookahead and ahead.stop < n:
-            step.update(ahead.stop)
-            step.update_during(next_step)
-        else:
-            step.update(n)
-        step = next_step.finish()
-    return extras
-
-
-def _find_middle(a: Matrix, span: slice) -> int:
-    """Where the first part of a block row ends. It has as many blocks for each process column."""
-    n: int = a.shape[1]
-    return min(n, int(span.stop) + round_up(ceil_div(n - span.stop, LEAD), a.columns.block * a.columns.ranks))
-
-
-@dataclass
-class _Step(Generic[P]):
-    """A factored panel, which is applied to the columns after it, from left to right."""
-
-    method: BlockedMethod[P]
-    columns: Columns
-    panel: P
-    timer: PhaseTimer
-    ready: slice  # the columns that are next to be updated,
-    row: PackedB | None = None  # and their part of the block row
-
-    def finish_block_row(self) -> None:
-        """Make the rest of the block row, and meanwhile update the columns that have theirs."""
-        a = self.columns.a
-        rest = slice(self.ready.stop, a.shape[1])
-        if self.row is not None and rest.start == rest.stop:
-            return
-        errand = Task(
-            self.method.finish_block_row(self.columns, self.panel, rest), a.comm, self.timer, "update"
-        )
-        if self.row is not None:
-            self.update_during(errand)
-        self.ready, self.row = rest, errand.finish()
-
-    def update(self, stop: int, errand: Task[Any] | None = None) -> None:
-        """Update the columns that are ready, up to `stop`."""
-        a, stop = self.columns.a, max(stop, self.ready.start)
-        assert self.row is not None
-        local = a.columns.span(self.ready.start, stop)
-        for part in spans(0, local.stop - local.start, a.shape[1] if a.device.is_gpu else _HOST_UPDATE_WIDTH):
-            with self.timer.timing("update"):
-                some = slice(local.start + part.start, local.start + part.stop)
-                self.method.update(a, self.panel, self.row.columns(part), some)
-            (errand or a.comm).poll()
-        self.ready, self.row = (
-            slice(stop, self.ready.stop),
-            self.row.columns(slice(local.stop - local.start, None)),
-        )
-
-    def update_during(self, errand: Task[Any]) -> None:
-        self.columns.a.device.overlap(errand.start, partial(self.update, self.ready.stop, errand))
-
-
-def _begin_step(
-    method: BlockedMethod[P], columns: Columns, timer: PhaseTimer, ahead: slice
-) -> Steps[_Step[P]]:
-    """Factor a panel, and make its block row for the columns `ahead`, if there are any."""
-    panel = yield from method.factor_panel(columns)
-    row = (yield from method.finish_block_row(columns, panel, ahead)) if ahead.start < ahead.stop else None
-    return _Step(method, columns, panel, timer, ahead, row)

@@ -12,9 +12,8 @@ from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant
 from tcsolve.factors.method import Defect, PhaseTimer, StoredFactors
-from tcsolve.factors.panel import Columns
+from tcsolve.factors.partition import BlockColumn, Submatrix
 from tcsolve.factors.scaling import Scaled, equilibrate_symmetric
-from tcsolve.factors.task import Steps
 from tcsolve.factors.windowed import CHOLESKY_STRIPS, factor_in_windows
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
@@ -70,58 +69,57 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
         self.divide_rows(a21, a11.T, conjugate=True)
         return failed.view(np.uint8)
 
-    def factor_across(self, columns: Columns) -> Steps[Array]:
-        l11, failures = columns.room_for_diagonal(), self.device.xp.empty(columns.width, np.uint8)
-        if columns.has_diagonal:
+    def factor_across(self, column: BlockColumn) -> Array:
+        l11, failures = column.a11_or_buffer(), self.device.xp.empty(column.width, np.uint8)
+        if column.has_a11:
             # A11 = L11 L11ᴴ
             failures = self.factor_columns(l11)
-        yield columns.down(l11, failures)
+        column.broadcast_down(l11, failures)
         # L21 = A21 L11⁻ᴴ
-        self.divide_rows(columns.below, l11.T, conjugate=True)
+        self.divide_rows(column.a21, l11.T, conjugate=True)
         return failures
 
-    def factor_panel(self, columns: Columns) -> Steps[CholeskyPanel]:
-        a, span = columns
-        panel = yield from super().factor_panel(columns)
+    def factor_panel(self, column: BlockColumn) -> CholeskyPanel:
+        a, span = column.a, column.span
+        panel = super().factor_panel(column)
         if a.comm.size == 1 and not self.precision.is_sparse:  # L21ᴴ has to be pruned as L21 was
-            rows = columns.below[: a.shape[1] - span.stop]
+            rows = column.a21[: a.shape[1] - span.stop]
         else:
-            packed = yield from _rows_for_columns(a, span.stop, panel.l21)
+            packed = _rows_for_columns(column, panel.l21)
             rows = self.device.unpack_a(packed, a.dtype, self.precision)
         return panel._replace(l21_adjoint=self.device.pack_b(rows.T, self.precision, conjugate=True))
 
-    def pack(self, columns: Columns, extra: Array) -> CholeskyPanel:
-        l21 = columns.local[:0] if columns.is_last else columns.below
-        return CholeskyPanel(self.device.pack_a(l21, self.precision), extra)
+    def pack(self, column: BlockColumn, failures: Array) -> CholeskyPanel:
+        l21 = column.local[:0] if column.is_last else column.a21
+        return CholeskyPanel(self.device.pack_a(l21, self.precision), failures)
 
-    def blank_panel(self, columns: Columns) -> CholeskyPanel:
-        l21 = self.device.blank_a(len(columns.below), columns.width, columns.a.dtype, self.precision)
-        return CholeskyPanel(l21, self.device.xp.empty(columns.width, np.uint8))
+    def blank_panel(self, column: BlockColumn) -> CholeskyPanel:
+        l21 = self.device.blank_a(len(column.a21), column.width, column.a.dtype, self.precision)
+        return CholeskyPanel(l21, self.device.xp.empty(column.width, np.uint8))
 
-    def extra(self, panel: CholeskyPanel) -> Array:
+    def auxiliary(self, panel: CholeskyPanel) -> Array:
         return panel.failures
 
-    def finish_block_row(self, columns: Columns, panel: CholeskyPanel, among: slice) -> Steps[PackedB]:
-        yield from ()  # it came with the panel
+    def finish_block_row(self, column: BlockColumn, panel: CholeskyPanel, a12: Submatrix) -> PackedB:
         assert panel.l21_adjoint is not None
         return panel.l21_adjoint
 
-    def update(self, a: Matrix, panel: CholeskyPanel, row: PackedB, columns: slice) -> None:
+    def update(self, panel: CholeskyPanel, a22: Submatrix, right: PackedB) -> None:
         # Strips that start at the diagonal leave out the upper triangle, and so half of the flops.
-        leaf = self.blocking.leaf
-        width = leaf * max(1, a.shape[0] // (CHOLESKY_STRIPS * leaf))
-        for strip in spans(0, columns.stop - columns.start, width):
-            local = slice(columns.start + strip.start, columns.start + strip.stop)
-            height = a.rows.count - a.rows.before(a.columns.index(local.start))
+        a, leaf, local = a22.a, self.blocking.leaf, a22.local
+        first = a.columns.before(a22.columns.start)
+        for strip in spans(0, local.shape[1], leaf * max(1, a.shape[0] // (CHOLESKY_STRIPS * leaf))):
+            top = a.rows.before(a.columns.index(first + strip.start)) - a.rows.before(a22.rows.start)
             # A22 ← A22 − L21 L21ᴴ
-            self.subtract(a, panel.l21[len(panel.l21) - height :], row.columns(strip), local)
+            self.device.update(local[top:, strip], panel.l21[top:], right.columns(strip), self.precision)
 
 
-def _rows_for_columns(a: Matrix, start: int, l21: Array) -> Steps[Array]:
+def _rows_for_columns(column: BlockColumn, l21: Array) -> Array:
     """Return the rows of L21 that have the numbers of this process's columns from `start` on.
 
     Each is held by one process of this process column.
     """
+    a, start = column.a, column.span.stop
     rows, device, wanted = a.rows, a.device, a.columns.indices(start=start)
     mine = l21[device.to_device(rows.position(wanted[rows.owns(wanted)]) - rows.before(start))]
     if rows.ranks == 1:
@@ -131,7 +129,7 @@ def _rows_for_columns(a: Matrix, start: int, l21: Array) -> Steps[Array]:
         p: mine if p == rows.rank else device.xp.empty((len(place), l21.shape[1]), l21.dtype)
         for p, place in places.items()
     }
-    yield Exchange(shared=list(pieces.items()), scope=rows.scope)
+    column.exchange(Exchange(shared=list(pieces.items()), scope=rows.scope))
     gathered = device.xp.empty((len(wanted), l21.shape[1]), l21.dtype)
     for p, place in places.items():
         gathered[device.to_device(place)] = pieces[p]

@@ -17,7 +17,7 @@ from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant, sign_of_permutation
 from tcsolve.factors.method import PhaseTimer, StoredFactors
-from tcsolve.factors.panel import Columns
+from tcsolve.factors.partition import BlockColumn, Submatrix
 from tcsolve.factors.pivoting import (
     LocalSearches,
     has_choice,
@@ -26,7 +26,6 @@ from tcsolve.factors.pivoting import (
     swap_beside,
 )
 from tcsolve.factors.scaling import Scaled
-from tcsolve.factors.task import Steps
 from tcsolve.factors.windowed import factor_in_windows, most_growth
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
@@ -121,60 +120,57 @@ class LU(BlockedMethod[LUPanel]):
         self.device.xp.add(second, np.int32(len(first)), pivots[len(first) :])
         return pivots
 
-    def factor_across(self, columns: Columns) -> Steps[Array]:
+    def factor_across(self, column: BlockColumn) -> Array:
         if not self.searches:
-            u11 = columns.room_for_diagonal()
-            if columns.has_diagonal:
+            u11 = column.a11_or_buffer()
+            if column.has_a11:
                 self.factor_columns(u11)
-            yield columns.down(u11)
+            column.broadcast_down(u11)
             # L21 = A21 U11⁻¹
-            self.divide_rows(columns.below, u11)
+            self.divide_rows(column.a21, u11)
             return self.device.xp.empty(0, np.int32)
         # FP64 gives the last verdict, and so takes the better pivots.
-        is_whole = columns.a.rows.ranks == 1
-        if self.precision is not FP64 and self._local.are_open and (is_whole or has_choice(columns)):
-            pivots = yield from search_locally(replace(self, _in_windows=self.blocking.own_leaf), columns)
+        is_whole = column.a.rows.ranks == 1
+        if self.precision is not FP64 and self._local.are_open and (is_whole or has_choice(column)):
+            pivots = search_locally(replace(self, _in_windows=self.blocking.own_leaf), column)
             self._local.note(has_passed=pivots is not None)
             if pivots is not None:
                 return pivots
         if is_whole:
-            return (
-                self.factor_columns(columns.local) if columns.is_mine else self.device.xp.empty(0, np.int32)
-            )
-        return (yield from play_tournament(self, columns))
+            return self.factor_columns(column.local) if column.is_mine else self.device.xp.empty(0, np.int32)
+        return play_tournament(self, column)
 
-    def pack(self, columns: Columns, extra: Array) -> LUPanel:
-        l21 = self.device.pack_a(columns.local[:0] if columns.is_last else columns.below, self.precision)
-        return LUPanel(l21, extra, columns.local[: columns.width] if columns.has_diagonal else None)
+    def pack(self, column: BlockColumn, pivots: Array) -> LUPanel:
+        l21 = self.device.pack_a(column.local[:0] if column.is_last else column.a21, self.precision)
+        return LUPanel(l21, pivots, column.a11 if column.has_a11 else None)
 
-    def blank_panel(self, columns: Columns) -> LUPanel:
-        width, dtype = columns.width, columns.a.dtype
-        l21 = self.device.blank_a(len(columns.below), width, dtype, self.precision)
-        l11 = self.device.empty((width, width), dtype) if columns.place == 0 else None
+    def blank_panel(self, column: BlockColumn) -> LUPanel:
+        width, dtype = column.width, column.a.dtype
+        l21 = self.device.blank_a(len(column.a21), width, dtype, self.precision)
+        l11 = self.device.empty((width, width), dtype) if column.offset == 0 else None
         return LUPanel(l21, self.device.xp.empty(width if self.searches else 0, np.int32), l11)
 
-    def extra(self, panel: LUPanel) -> Array:
+    def auxiliary(self, panel: LUPanel) -> Array:
         return panel.pivots
 
-    def finish_block_row(self, columns: Columns, panel: LUPanel, among: slice) -> Steps[PackedB]:
-        a, span = columns
+    def finish_block_row(self, column: BlockColumn, panel: LUPanel, a12: Submatrix) -> PackedB:
+        a = column.a
         if self.searches:
-            yield from swap_beside(columns, panel.pivots, among)
-        a12 = a.local[a.rows.span(span.start, span.stop), a.columns.span(among.start, among.stop)]
+            swap_beside(column, panel.pivots, a12.columns)
         if panel.l11 is None:
-            u12 = self.device.blank_b(columns.width, a12.shape[1], a.dtype, self.precision)
+            u12 = self.device.blank_b(column.width, a12.local.shape[1], a.dtype, self.precision)
         else:
             # U12 = L11⁻¹ A12
-            self._substitute(panel.l11, a12)
-            u12 = self.device.pack_b(a12, self.precision)
+            self._substitute(panel.l11, a12.local)
+            u12 = self.device.pack_b(a12.local, self.precision)
         if a.rows.ranks > 1:
-            shared = [(a.rows.owner(span.start), array) for array in u12 if u12.data.size]
-            yield Exchange(shared=shared, scope=a.rows.scope)
+            shared = [(a.rows.owner(column.span.start), array) for array in u12 if u12.data.size]
+            column.exchange(Exchange(shared=shared, scope=a.rows.scope))
         return u12
 
-    def update(self, a: Matrix, panel: LUPanel, row: PackedB, columns: slice) -> None:
+    def update(self, panel: LUPanel, a22: Submatrix, right: PackedB) -> None:
         # A22 ← A22 − L21 U12
-        self.subtract(a, panel.l21, row, columns)
+        self.device.update(a22.local, panel.l21, right, self.precision)
 
     def _substitute(self, t: Array, b: Array) -> None:
         """b ← T⁻¹ b for a unit lower triangle, with most of the flops in products of the low precision."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -27,24 +28,27 @@ _VECTORS = 200  # of length m + n: about what GMRES holds for a few columns
 
 
 class PhaseTimer:
-    """Marks the device's time without waiting for it, and carries the observer that hears of each step."""
+    """Times the phases of a factorization without waiting for the device, and holds the progress observer."""
 
     def __init__(self, device: Device = CPU, observer: Observer = UNOBSERVED) -> None:
         self.observer = observer
         self._device = device
-        self._marks: list[tuple[Phase, Any, Any]] = []
+        self._marks: list[tuple[Phase | None, Any]] = []  # each phase that begins, and when
 
     @contextmanager
     def timing(self, phase: Phase) -> Iterator[None]:
-        start = self._device.mark()
+        """Count the time inside this context towards `phase`, and not towards an enclosing phase."""
+        enclosing = self._marks[-1][0] if self._marks else None
+        self._marks.append((phase, self._device.mark()))
         yield
-        self._marks.append((phase, start, self._device.mark()))
+        self._marks.append((enclosing, self._device.mark()))
 
     def seconds(self) -> dict[str, float]:
-        """Return the totals, once the device has finished."""
+        """Return the total time of each phase. The device has to have finished."""
         totals: dict[str, float] = defaultdict(float)
-        for phase, start, end in self._marks:
-            totals[phase] += self._device.seconds(start, end)
+        for (phase, start), (_, end) in pairwise(self._marks):
+            if phase:
+                totals[phase] += self._device.seconds(start, end)
         return dict(totals)
 
 

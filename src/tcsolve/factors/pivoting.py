@@ -12,8 +12,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device.cpu.host import net_moves
 from tcsolve.factors.blocked import BlockedMethod
-from tcsolve.factors.panel import Columns
-from tcsolve.factors.task import Steps
+from tcsolve.factors.partition import BlockColumn
 from tcsolve.factors.windowed import MOST_WINDOWED_MULTIPLIER
 from tcsolve.matrix.comm import Exchange, Message
 
@@ -36,82 +35,84 @@ class LocalSearches:
         self.are_open = self.misses < _MOST_MISSES
 
 
-def has_choice(columns: Columns) -> bool:
+def has_choice(column: BlockColumn) -> bool:
     """Whether the process of the diagonal block has enough rows to choose from."""
-    a, span = columns
+    a, span = column.a, column.span
     return bool(a.shape[0] - span.start > (LEAST_LOCAL_BLOCKS - 1) * a.rows.ranks * a.rows.block)
 
 
-def search_locally(method: BlockedMethod[Any], columns: Columns) -> Steps[Array | None]:
+def search_locally(method: BlockedMethod[Any], column: BlockColumn) -> Array | None:
     """Take the pivots from the diagonal block's own process, and check them (Duff, Hogg and Lopez, 2020).
 
     A GPU takes them from windows of those rows.
     If a multiplier is too large, every rank gets None, and the columns are as they were.
     """
-    device, local = method.device, columns.local
+    device, local = method.device, column.local
     before = local.copy()
-    u11, pivots = columns.room_for_diagonal(), device.xp.empty(columns.width, np.int32)
-    if columns.has_diagonal:
-        pivots = device.to_device(columns.rows_at(0).astype(np.int32))[method.factor_columns(local)]
-    yield columns.down(u11, pivots)
+    u11, pivots = column.a11_or_buffer(), device.xp.empty(column.width, np.int32)
+    if column.has_a11:
+        pivots = device.to_device(column.rows_at(0).astype(np.int32))[method.factor_columns(local)]
+    column.broadcast_down(u11, pivots)
 
     passes, in_windows = True, method.blocking.own_leaf
-    if columns.has_diagonal:
+    if column.has_a11:
         passes = bool(device.to_host(abs(u11.diagonal()).min()) >= np.finfo(u11.dtype).tiny)
     else:
         # L21 = A21 U11⁻¹
         method.divide_rows(local, u11)
     # Only rows that took no part in the search can have large multipliers.
-    if passes and columns.below.size and (in_windows or not columns.has_diagonal):
-        most = device.xp.zeros(len(columns.below))
-        device.row_maxima(columns.below, None, most)
+    if passes and column.a21.size and (in_windows or not column.has_a11):
+        most = device.xp.zeros(len(column.a21))
+        device.row_maxima(column.a21, None, most)
         limit = MOST_WINDOWED_MULTIPLIER if in_windows else _MOST_MULTIPLIER
         passes = bool(device.to_host(most.max()) <= limit)
-    yield Exchange(objects=not passes)
-    if columns.a.comm.has_objection:
+    column.exchange(Exchange(objects=not passes))
+    if column.a.comm.has_objection:
         local[...] = before
         return None
     return pivots
 
 
-def play_tournament(method: BlockedMethod[Any], columns: Columns) -> Steps[Array]:
+def play_tournament(method: BlockedMethod[Any], column: BlockColumn) -> Array:
     """Let the pivot rows of each process meet in pairs, up a tree (Grigori, Demmel and Xiang, 2011)."""
-    device, local, width, place = method.device, columns.local, columns.width, columns.place
-    xp, (a, span) = device.xp, columns
+    device, local, width, offset = method.device, column.local, column.width, column.offset
+    xp, a, span = device.xp, column.a, column.span
     height = a.shape[0] - span.start
-    entrants, names = local, device.to_device(columns.rows_at(place).astype(np.int32))
+    entrants, names = local, device.to_device(column.rows_at(offset).astype(np.int32))
     # One process's rows may have low rank, and rounding errors over its tiny pivots would overflow.
     unrounded = (
         replace(method, precision=replace(method.precision, bits=0)) if method.precision.bits else method
     )
     gap = 1
     while gap < a.rows.ranks and gap * a.rows.block < height:
-        plays = columns.is_mine and place % gap == 0
+        plays = column.is_mine and offset % gap == 0
         if plays and len(entrants) > width:
             winners = _play(unrounded, entrants)[1]
             entrants, names = entrants[winners], names[winners]
-        count = min(width, height - (place + gap) * a.rows.block)  # that the process at place + gap offers
-        if plays and place % (2 * gap):
-            yield Exchange(sends=[(columns.rank_at(place - gap), array) for array in (entrants, names)])
-        elif plays and place + gap < a.rows.ranks and count > 0:
+        count = min(width, height - (offset + gap) * a.rows.block)  # that the process at offset + gap offers
+        if plays and offset % (2 * gap):
+            column.exchange(
+                Exchange(sends=[(column.rank_at(offset - gap), array) for array in (entrants, names)])
+            )
+        elif plays and offset + gap < a.rows.ranks and count > 0:
             theirs = xp.empty((count, width), a.dtype), xp.empty(count, np.int32)
-            yield Exchange(receives=[(columns.rank_at(place + gap), array) for array in theirs])
+            column.exchange(Exchange(receives=[(column.rank_at(offset + gap), array) for array in theirs]))
             entrants, names = xp.concatenate([entrants, theirs[0]]), xp.concatenate([names, theirs[1]])
         else:
-            yield Exchange()
+            column.exchange(Exchange())
         gap *= 2
 
-    lu11, pivots = xp.empty((width if columns.is_mine else 0, width), a.dtype), xp.empty(width, np.int32)
-    if columns.has_diagonal:
+    lu11, pivots = xp.empty((width if column.is_mine else 0, width), a.dtype), xp.empty(width, np.int32)
+    if column.has_a11:
         lu11, winners = _play(method, entrants)
         pivots = device.to_device(_swaps_for(device.to_host(names[winners])))
-    yield columns.down(lu11, pivots)
+    column.broadcast_down(lu11, pivots)
 
-    yield from swap_across(columns, pivots if columns.is_mine else pivots[:0], [local])
-    if columns.has_diagonal:
+    swap_across(column, pivots if column.is_mine else pivots[:0], [local])
+    if column.has_a11:
         local[:width] = lu11
     # L21 = A21 U11⁻¹
-    method.divide_rows(columns.below, lu11)
+    method.divide_rows(column.a21, lu11)
     return pivots
 
 
@@ -137,27 +138,27 @@ def _swaps_for(winners: Array) -> Array:
     return pivots
 
 
-def swap_beside(columns: Columns, pivots: Array, among: slice) -> Steps[None]:
+def swap_beside(column: BlockColumn, pivots: Array, among: slice) -> None:
     """Give a panel's row swaps to the columns `among` and, with the last of those, to the columns before it.
 
     Every rank has the `pivots`.
     """
-    (a, span), device = columns, columns.a.device
+    a, span, device = column.a, column.span, column.a.device
     rows, before = a.local[a.rows.before(span.start) :], span.start if among.stop == a.shape[1] else 0
     sides = [rows[:, a.columns.span(0, before)], rows[:, a.columns.span(among.start, among.stop)]]
     if a.rows.ranks > 1:
         on_host = device.to_host(pivots)
         if a.rows.owner(on_host).any():
-            yield from swap_across(columns, pivots, sides)
+            swap_across(column, pivots, sides)
             return
         pivots = device.to_device(a.rows.position(on_host))
-    for side in sides if columns.place == 0 else []:
+    for side in sides if column.offset == 0 else []:
         device.swap_rows(side, pivots)
 
 
-def swap_across(columns: Columns, pivots: Array, sides: list[Array]) -> Steps[None]:
+def swap_across(column: BlockColumn, pivots: Array, sides: list[Array]) -> None:
     """Swap rows of `sides`, which start at the diagonal, with one message for each pair of processes."""
-    rows, device, start = columns.a.rows, columns.a.device, columns.span.start
+    rows, device, start = column.a.rows, column.a.device, column.span.start
     xp, widths = device.xp, [side.shape[1] for side in sides]
     targets, sources = (start + moved for moved in net_moves(device.to_host(pivots)))
 
@@ -168,7 +169,7 @@ def swap_across(columns: Columns, pivots: Array, sides: list[Array]) -> Steps[No
     receives: list[Message] = []
     arrivals = []
     for p in range(rows.ranks if any(widths) else 0):
-        peer = columns.a.rank_at(p, columns.a.columns.rank)
+        peer = column.a.rank_at(p, column.a.columns.rank)
         leaving = sources[rows.owns(sources) & (rows.owner(targets) == p)]
         arriving = targets[rows.owns(targets) & (rows.owner(sources) == p)]
         if len(leaving):
@@ -176,10 +177,10 @@ def swap_across(columns: Columns, pivots: Array, sides: list[Array]) -> Steps[No
             sends += [(peer, entries)] if p != rows.rank else []
         if len(arriving):
             if p != rows.rank:
-                entries = xp.empty((len(arriving), sum(widths)), columns.a.dtype)
+                entries = xp.empty((len(arriving), sum(widths)), column.a.dtype)
                 receives.append((peer, entries))
             arrivals.append((positions(arriving), entries))
-    yield Exchange(sends, receives)
+    column.exchange(Exchange(sends, receives))
     for where, entries in arrivals:
         for side, end in zip(sides, np.cumsum(widths).tolist(), strict=True):
             side[where] = entries[:, end - side.shape[1] : end]

@@ -11,9 +11,8 @@ from tcsolve.device.layout import spans
 from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.determinant import Determinant
 from tcsolve.factors.method import PhaseTimer, StoredFactors, tall
-from tcsolve.factors.panel import Columns
+from tcsolve.factors.partition import BlockColumn, Submatrix
 from tcsolve.factors.scaling import Scaled, equilibrate_columns
-from tcsolve.factors.task import Steps
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
 
@@ -83,60 +82,61 @@ class QR(BlockedMethod[QRPanel]):
             device.update(out[:, strip], left, device.pack_b(c[:, strip], precision), precision)
         return out
 
-    def factor_across(self, columns: Columns) -> Steps[Array]:
+    def factor_across(self, column: BlockColumn) -> Array:
         """Gather the panel to the process of its diagonal block."""
-        device, local, dtype = self.device, columns.local, columns.a.dtype
-        t = device.xp.empty((columns.width,) * 2, dtype)
-        if columns.has_diagonal:
-            shares = [device.to_device(columns.rows_at(place)) for place in range(columns.a.rows.ranks)]
-            pieces = [local, *(device.xp.empty((len(share), columns.width), dtype) for share in shares[1:])]
-            messages = [(columns.rank_at(place), piece) for place, piece in enumerate(pieces) if place]
-            yield Exchange(receives=messages)
-            whole = device.empty((sum(map(len, shares)), columns.width), dtype)
+        device, local, dtype = self.device, column.local, column.a.dtype
+        t = device.xp.empty((column.width,) * 2, dtype)
+        if column.has_a11:
+            shares = [device.to_device(column.rows_at(offset)) for offset in range(column.a.rows.ranks)]
+            pieces = [local, *(device.xp.empty((len(share), column.width), dtype) for share in shares[1:])]
+            messages = [(column.rank_at(offset), piece) for offset, piece in enumerate(pieces) if offset]
+            column.exchange(Exchange(receives=messages))
+            whole = device.empty((sum(map(len, shares)), column.width), dtype)
             for share, piece in zip(shares, pieces, strict=True):
                 whole[share] = piece
             t = self.factor_columns(whole)
             for share, piece in zip(shares, pieces, strict=True):
                 piece[...] = whole[share]
-            yield columns.down(t)._replace(sends=messages)
+            column.broadcast_down(t, sends=messages)
         else:
-            yield Exchange(sends=[(columns.rank_at(0), local)])
-            yield columns.down(t)._replace(receives=[(columns.rank_at(0), local)])
+            column.exchange(Exchange(sends=[(column.rank_at(0), local)]))
+            column.broadcast_down(t, receives=[(column.rank_at(0), local)])
         return t
 
-    def pack(self, columns: Columns, extra: Array) -> QRPanel:
-        if columns.is_last:
-            return QRPanel(extra[:0], extra, extra[:0])
-        v = _reflectors(self.device, columns.local) if columns.has_diagonal else columns.local
+    def pack(self, column: BlockColumn, t: Array) -> QRPanel:
+        if column.is_last:
+            return QRPanel(t[:0], t, t[:0])
+        v = _reflectors(self.device, column.local) if column.has_a11 else column.local
         pack = partial(self.device.pack_a, precision=self.precision)
-        return QRPanel(pack(v), extra, pack(v.T, conjugate=True))
+        return QRPanel(pack(v), t, pack(v.T, conjugate=True))
 
-    def blank_panel(self, columns: Columns) -> QRPanel:
-        width, height = columns.width, 0 if columns.is_last else len(columns.local)
-        blank = partial(self.device.blank_a, dtype=columns.a.dtype, precision=self.precision)
-        t = self.device.xp.empty((width, width), columns.a.dtype)
+    def blank_panel(self, column: BlockColumn) -> QRPanel:
+        width, height = column.width, 0 if column.is_last else len(column.local)
+        blank = partial(self.device.blank_a, dtype=column.a.dtype, precision=self.precision)
+        t = self.device.xp.empty((width, width), column.a.dtype)
         return QRPanel(blank(height, width), t, blank(width, height))
 
-    def extra(self, panel: QRPanel) -> Array:
+    def auxiliary(self, panel: QRPanel) -> Array:
         return panel.t
 
-    def finish_block_row(self, columns: Columns, panel: QRPanel, among: slice) -> Steps[PackedB]:
-        a, span = columns
-        if span.stop == a.shape[1]:
+    def finish_block_row(self, column: BlockColumn, panel: QRPanel, a12: Submatrix) -> PackedB:
+        a = column.a
+        if column.is_last:
             return self.device.blank_b(0, 0, a.dtype, self.precision)
-        c = a.local[a.rows.before(span.start) :, a.columns.before(span.stop) :]  # [A12; A22]
+        c = a12._replace(rows=slice(a12.rows.start, a.shape[0])).local  # C = [A12; A22]
         # W = −Vᴴ C
         w = self._minus_product(panel.v_adjoint, c)
         if a.rows.ranks > 1:
-            yield Exchange(summed=[w], scope=a.rows.scope)
+            column.exchange(Exchange(summed=[w], scope=a.rows.scope))
         # Z = −Tᴴ W
         z = self.device.empty(w.shape, w.dtype)
         self.device.gemm(z, panel.t.conj().T, w, -1.0)
         return self.device.pack_b(z, self.precision)
 
-    def update(self, a: Matrix, panel: QRPanel, row: PackedB, columns: slice) -> None:
+    def update(self, panel: QRPanel, a22: Submatrix, right: PackedB) -> None:
+        c = a22._replace(rows=slice(a22.rows.start - len(panel.t), a22.rows.stop)).local  # C = [A12; A22]
         # C ← Qᴴ C = C − V Z
-        self.subtract(a, panel.v, row, columns)
+        self.device.update(c, panel.v, right, self.precision)
 
 
 class LeastSquaresQR(QR):
