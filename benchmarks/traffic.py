@@ -23,7 +23,7 @@ import tcsolve
 from tcsolve import mpi
 from tcsolve.device import CPU
 from tcsolve.device.profile import TABLE, for_host
-from tcsolve.mpi.communicators import Communicators
+from tcsolve.mpi.guard.votes import Votes
 from tcsolve.mpi.transports import Transport
 
 GRIDS = [(1, 4), (2, 2), (4, 1), (2, 3), (2, 4), (3, 3), (3, 4), (1, 16), (4, 4)]
@@ -73,7 +73,7 @@ _LAYOUTS = [
 def counting() -> Iterator[Counter[str]]:
     """Count this rank's traffic. A broadcast is sent once, and received by every other member."""
     counts: Counter[str] = Counter()
-    exchange, broadcast, start = Transport.exchange, Transport.broadcast, Communicators.start
+    exchange, broadcast, start = Transport.exchange, Transport.broadcast, Votes.start
 
     def enter(sent: list[Any], received: list[Any]) -> None:
         counts["sent"] += sum(array.nbytes for array in sent)
@@ -95,7 +95,7 @@ def counting() -> Iterator[Counter[str]]:
 
     with (
         mock.patch.multiple(Transport, exchange=counted_exchange, broadcast=counted_broadcast),
-        mock.patch.object(Communicators, "start", counted_vote),
+        mock.patch.object(Votes, "start", counted_vote),
     ):
         yield counts
 

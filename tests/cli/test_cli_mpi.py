@@ -149,7 +149,7 @@ def test_an_error_on_another_rank_is_told_by_rank_0(shell):
 def test_an_interrupt_ends_a_batch_in_the_middle_of_long_jobs(shell, victims, haste):
     shell.write_jobs([shell.system(str(i)) for i in range(2)])
     program = before_each_job(
-        f"tcsolve.mpi.departure._HASTE = {haste}; "
+        f"tcsolve.mpi.guard.call._INTERRUPT_SECONDS = {haste}; "
         f"signal.raise_signal(signal.SIGINT) if rank in {victims} else time.sleep(6000)"
     )
     with shell.start(*BATCH, ranks=2, program=program) as process:

@@ -9,7 +9,7 @@ import numpy as np
 
 import tcsolve
 from tcsolve import mpi
-from tcsolve.mpi import signals, waiting
+from tcsolve.mpi.guard import signals, waiting
 from tcsolve.mpi.runtime import load_mpi
 
 
@@ -56,9 +56,9 @@ def job(comm, case):
 
 
 if __name__ == "__main__":
-    signals.GRACE, waiting.PATIENCE = 0.1, 1.0
+    signals.GRACE_SECONDS, waiting.ABORT_SECONDS = 0.1, 1.0
     if sys.argv[1] == "between calls":  # this rank must not lose patience before the other has heard
-        waiting.PATIENCE = 100.0
+        waiting.ABORT_SECONDS = 100.0
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))

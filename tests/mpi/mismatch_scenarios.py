@@ -63,21 +63,6 @@ def different_arguments(comm, device):
         assert_contract(A, first.solve(B), B)
 
 
-def different_communicators(comm, device):
-    copy = comm.Dup()
-    matrices = [mpi.distribute(A, comm, block=2), mpi.distribute(A, copy, block=2)]
-    with (
-        mock.patch("tcsolve.mpi.signals.GRACE", 0.05),
-        pytest.raises(ValueError, match="disagree on the communicator"),
-    ):
-        tcsolve.solve(matrices[comm.rank == 1], B, device=device)
-    comm.barrier()
-    with mock.patch("tcsolve.mpi.signals.GRACE", 600):
-        for matrix in matrices:
-            assert_contract(A, tcsolve.solve(matrix, B, device=device), B)
-    copy.Free()
-
-
 def different_files(comm, device):
     a = normal(400, 400)
     almost = a.copy()

@@ -8,7 +8,12 @@ from pathlib import Path
 import tcsolve
 
 _LIBRARY = str(Path(tcsolve.__file__).parent) + os.sep
-_WAITING = "give_up", "give_way", "abort_if_urged", "waited"  # how often depends on the other ranks' speed
+_WAITING = (
+    "give_up",
+    "yield_core",
+    "abort_if_repeated",
+    "seconds_held",
+)  # how often depends on the other ranks' speed
 
 
 class Moments:

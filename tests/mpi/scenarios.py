@@ -253,7 +253,7 @@ def a_broken_library(comm, device):
     """One rank's MPI fails inside an exchange that the others have entered."""
     matrix = mpi.distribute(normal(20, 20), comm, block=4)
     if comm.rank == 1:
-        mock.patch("tcsolve.mpi.communicators._PATIENCE", 0.5).start()
+        mock.patch("tcsolve.mpi.guard.votes._LIBRARY_FAILURE_SECONDS", 0.5).start()
         mock.patch(
             "tcsolve.mpi.transports.Transport.allreduce_sum", side_effect=load_mpi().Exception(1)
         ).start()

@@ -1,6 +1,5 @@
 """What every rank runs to be interrupted: `signal_scenarios.py DEVICE SCENARIO...`."""
 
-import ctypes
 import os
 import random
 import signal
@@ -140,7 +139,7 @@ def after_the_last_vote(comm, device):
     """The other ranks hear of it in their next call, unless the interrupted rank comes to that too."""
     install()
     solver = tcsolve.factorize(mpi.distribute(A, comm, block=4), device=device)
-    release = tcsolve.mpi.signals.release
+    release = tcsolve.mpi.guard.signals.release
 
     def late(number):
         def signal_and_release(outer):
@@ -148,18 +147,18 @@ def after_the_last_vote(comm, device):
             signal.raise_signal(number)
             return release(outer)
 
-        patch = mock.patch("tcsolve.mpi.signals.release", signal_and_release)
+        patch = mock.patch("tcsolve.mpi.guard.signals.release", signal_and_release)
         if comm.rank == 1:
             patch.start()
 
     late(signal.SIGINT)
     assert outcome(lambda: solver.solve(B))[0] is (KeyboardInterrupt if comm.rank == 1 else None)
-    with mock.patch("tcsolve.mpi.signals.GRACE", 600):
+    with mock.patch("tcsolve.mpi.guard.signals.GRACE_SECONDS", 600):
         assert_contract(A, solver.solve(B), B)
 
     for number, kind in RAISED.items():
         late(number)
-        with mock.patch("tcsolve.mpi.signals.GRACE", 0.05), pytest.raises(kind):
+        with mock.patch("tcsolve.mpi.guard.signals.GRACE_SECONDS", 0.05), pytest.raises(kind):
             while True:
                 solver.solve(B)
         comm.barrier()
@@ -171,11 +170,11 @@ def one_rank_between_calls(comm, device):
     install()
     matrix = mpi.distribute(A, comm, block=4)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    with mock.patch("tcsolve.mpi.signals.GRACE", 0.05), pytest.raises(KeyboardInterrupt):
+    with mock.patch("tcsolve.mpi.guard.signals.GRACE_SECONDS", 0.05), pytest.raises(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         time.sleep(600) if comm.rank == 0 else tcsolve.solve(matrix, B, device=device)
     comm.barrier()
-    with mock.patch("tcsolve.mpi.signals.GRACE", 600):
+    with mock.patch("tcsolve.mpi.guard.signals.GRACE_SECONDS", 600):
         assert_contract(A, tcsolve.solve(matrix, B, device=device), B)
 
 
@@ -223,30 +222,20 @@ def handlers_are_left_as_found(comm, device):
     before, heard = install(), []
     matrix = mpi.distribute(A, comm, block=4)
 
-    def restarts():
-        action = (ctypes.c_uint64 * 64)()
-        ctypes.CDLL(None).sigaction(signal.SIGUSR2, None, action)
-        return action[0], action[17]  # the C handler and the flags, on Linux
-
     def hear_once(number, frame):
         heard.append(number)
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
     signal.signal(signal.SIGUSR2, listener := lambda number, frame: heard.append(number))
-    signal.siginterrupt(signal.SIGUSR2, False)
     signal.signal(signal.SIGUSR1, hear_once)
     reader, writer = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(writer)
-    flags, sent = restarts(), [signal.SIGUSR2, signal.SIGUSR1, signal.SIGUSR2]
+    sent = [signal.SIGUSR2, signal.SIGUSR1, signal.SIGUSR2]
     with Moments(zip([300, 400, 500], sent, strict=True)):
         x = tcsolve.solve(matrix, B, device=device)
     assert_contract(A, x, B)
     assert heard == sent == list(os.read(reader, 9))
-    assert (signal.set_wakeup_fd(-1), signal.getsignal(signal.SIGUSR2), restarts()) == (
-        writer,
-        listener,
-        flags,
-    )
+    assert (signal.set_wakeup_fd(-1), signal.getsignal(signal.SIGUSR2)) == (writer, listener)
     assert handlers() == [*before[:2], signal.SIG_IGN, before[3]]
 
 

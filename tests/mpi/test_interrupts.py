@@ -30,8 +30,7 @@ def test_interrupts_with_nccl():
 @pytest.mark.gpu
 def test_interrupts_inside_nccl():
     pytest.importorskip("gpusim")
-    result = run(2, "nccl_scenarios.py", "cuda", "interrupts", GPUSIM_NCCL_TIMEOUT="60", **first_gpus(2))
-    assert "rank 1 was interrupted while a communicator was freed" in result.stderr, result.stderr
+    launch(2, "cuda", "interrupts", script="nccl_scenarios.py", GPUSIM_NCCL_TIMEOUT="60", **first_gpus(2))
 
 
 @pytest.mark.parametrize(
@@ -52,5 +51,13 @@ def test_a_job_under_plain_python_ends(case, words):
     assert words in result.stderr
 
 
-def test_mpi4py_still_aborts_for_an_error_status():
-    assert run(2, "endless_job.py", "error status before a barrier", seconds=120).returncode == 3
+@pytest.mark.parametrize("module", ["mpi4py", "mpi4py.run"])
+def test_mpi4py_still_aborts_for_an_error_status(module):
+    result = run(2, "endless_job.py", "error status before a barrier", runner=("-m", module), seconds=120)
+    assert result.returncode == 3
+
+
+def test_a_job_under_mpi4py_ends_if_one_rank_exits_with_status_0():
+    result = run(2, "endless_job.py", "exit between calls", seconds=120)
+    assert result.returncode not in TIMED_OUT
+    assert "rank 1 will not make this call" in result.stderr

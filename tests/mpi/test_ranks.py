@@ -55,9 +55,9 @@ def simulator():
 @pytest.mark.parametrize(
     ("ranks", "scenarios"),
     [
-        (2, "a_broken_network a_failed_card freed_and_forgotten_communicators one_core_for_each_rank"),
+        (2, "a_broken_network a_failed_gpu freed_and_forgotten_communicators one_core_for_each_rank"),
         (2, "one_gpu_for_each_task"),
-        (2, "shares_on_one_card one_rank_cannot_connect"),
+        (2, "shares_on_one_gpu one_rank_cannot_connect"),
         (4, "fatal_errors"),
     ],
 )
@@ -107,7 +107,7 @@ assert mpi.distribute(a, world).shape == (2, 2)"""
 
 
 def test_ranks_that_disagree_are_told():
-    names = "different_arguments", "different_communicators", "different_files", "a_dropped_matrix"
+    names = "different_arguments", "different_files", "a_dropped_matrix"
     launch(3, "cpu", *names, "no_memory_leaks", script="mismatch_scenarios.py")
 
 
@@ -122,8 +122,8 @@ def test_cuda_aware_mpi():
 
 
 def test_the_choice_of_transport():
-    def chosen(cards, nccl, aware, wanted=None):
-        return transports.choose([(card, nccl, aware) for card in cards], wanted).name
+    def chosen(gpus, nccl, aware, wanted=None):
+        return transports.choose([(name, nccl, aware) for name in gpus], wanted).name
 
     assert [chosen("ab", True, True), chosen("aa", True, True), chosen("ab", False, None)] == [
         "nccl",

@@ -14,9 +14,9 @@ from tcsolve.matrix.block_cyclic import BlockCyclic
 from tcsolve.matrix.comm import SOLO, Comm, require_agreement
 from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.structure import declared
-from tcsolve.mpi.communicators import Communicators
-from tcsolve.mpi.departure import collective
 from tcsolve.mpi.geometry import agree_on_geometry, row_grid
+from tcsolve.mpi.guard.call import collective
+from tcsolve.mpi.guard.communicators import Communicators
 from tcsolve.options import Options, parse, require_count
 from tcsolve.solver import Solver
 

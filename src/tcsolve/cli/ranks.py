@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from tcsolve.arrays import T
-from tcsolve.mpi.departure import collective, share
 from tcsolve.mpi.geometry import row_grid
+from tcsolve.mpi.guard.call import collective, share
 from tcsolve.mpi.runtime import abort, launched, load_mpi, require_whole_world
 
 
@@ -44,14 +44,14 @@ class Ranks:
     def bind_gpu(self) -> None:
         """Make this rank's own GPU the current one, which "cuda" means and the solver picks by itself."""
         if self.comm is not None:
-            with collective(self.comm, asleep=True) as comms:
+            with collective(self.comm, sleep=True) as comms:
                 row_grid(comms).choose_gpu()
 
     def allgather(self, value: T) -> list[T]:
         """The value of every rank, on every rank."""
         if self.comm is None:
             return [value]
-        with collective(self.comm, asleep=True) as comms:
+        with collective(self.comm, sleep=True) as comms:
             return row_grid(comms).allgather(value)
 
     def map(self, function: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:

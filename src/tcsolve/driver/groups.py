@@ -15,7 +15,7 @@ from tcsolve.matrix.inputs.rhs import RhsLayout, require_guess_like, stack_guess
 from tcsolve.matrix.inputs.validation import require_finite
 from tcsolve.matrix.problem import Problem
 from tcsolve.matrix.solution import Accuracy, Solution
-from tcsolve.matrix.strips import blank_like, columns_at_once, fetch_columns, store_columns
+from tcsolve.matrix.strips import columns_at_once, empty_like, fetch_columns, store_columns
 from tcsolve.precision import FP64, native
 from tcsolve.progress import observing
 from tcsolve.refinement.loop import RESTART
@@ -35,7 +35,7 @@ def answer_in_groups(
     for name, operand in {"b": b, "x0": x0}.items():
         if operand is not None and problem.check_finite:
             require_finite(operand.local, name)
-    x = blank_like(b, shape[1], problem.dtype, a.home if isinstance(a, Ladder) else device_of(a))
+    x = empty_like(b, shape[1], problem.dtype, a.home if isinstance(a, Ladder) else device_of(a))
 
     groups: list[Solution] = []
     with np.errstate(all="ignore"), observing(problem.settings.progress) as observer:

@@ -169,7 +169,7 @@ class Placement:
         needs = self._count_bytes(strategy)
         if not self.device.is_gpu and needs["resident"] < UNCHECKED:
             return "resident"
-        sharers = self.matrix.comm.sharers
+        sharers = self.matrix.comm.ranks_per_device
         free = self.device.reclaim(needs["resident"] * sharers) // sharers
         return next((mode for mode, need in needs.items() if need <= free), None)
 
@@ -180,7 +180,7 @@ class Placement:
         if mode := self.find_room(strategy):
             return mode
         need = self._count_bytes(strategy)["streamed" if self.device.is_gpu else "resident"]
-        free = self.device.free_bytes() // self.matrix.comm.sharers
+        free = self.device.free_bytes() // self.matrix.comm.ranks_per_device
         advice = "use device='cpu' or " if self.device.is_gpu else ""
         m, n = self.matrix.shape
         raise MemoryError(

@@ -137,7 +137,7 @@ def _has_short_route(problem: Problem, device: Device, precision: Precision) -> 
 def _may_keep_copies(a: Scaled, method: Method) -> bool:
     """Those of the short route take as much room as dense FP64 factors, and far more than a band's."""
     comm, size = a.matrix.comm, method.work_bytes(a.matrix)
-    has_room = size < UNCHECKED or size * comm.sharers <= CPU.free_bytes()
+    has_room = size < UNCHECKED or size * comm.ranks_per_device <= CPU.free_bytes()
     return isinstance(method, BlockedMethod | Triangular) and all(comm.allgather(has_room))
 
 

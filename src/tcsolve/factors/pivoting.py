@@ -66,8 +66,8 @@ def search_locally(method: BlockedMethod[Any], column: BlockColumn) -> Array | N
         device.row_maxima(column.a21, None, most)
         limit = MOST_WINDOWED_MULTIPLIER if in_windows else _MOST_MULTIPLIER
         passes = bool(device.to_host(most.max()) <= limit)
-    column.exchange(Exchange(objects=not passes))
-    if column.a.comm.has_objection:
+    column.exchange(Exchange(flag=not passes))
+    if column.a.comm.any_flagged:
         local[...] = before
         return None
     return pivots

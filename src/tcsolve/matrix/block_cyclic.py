@@ -1,4 +1,4 @@
-"""The block-cyclic layout of one dimension."""
+"""The block-cyclic layout of one dimension of a matrix, as in ScaLAPACK."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, overload
@@ -14,9 +14,9 @@ Index = TypeVar("Index", int, NDArray[np.intp])  # one index, or a vector of the
 
 @dataclass(frozen=True)
 class BlockCyclic:
-    """`size` indices, dealt out in blocks to `ranks` processes, of which this is number `rank`.
+    """`size` global indices, assigned cyclically in blocks to `ranks` processes. This process is `rank`.
 
-    Those processes are `stride` apart in the whole grid's numbering, and talk within `scope`.
+    Those processes are `stride` apart in the whole grid's numbering, and communicate within `scope`.
     """
 
     size: int
@@ -37,20 +37,20 @@ class BlockCyclic:
         return self.owner(index) == self.rank
 
     def position(self, index: Index) -> Index:
-        """Where an index stands among those of its owner."""
+        """Return the local position of a global index on the process that owns it."""
         return index // (self.block * self.ranks) * self.block + index % self.block
 
     def index(self, position: Index) -> Index:
-        """The index at a local position of this process."""
+        """Return the global index at a local position of this process."""
         return (position // self.block * self.ranks + self.rank) * self.block + position % self.block
 
     def before(self, index: int) -> int:
-        """How many of this process's indices are below `index`."""
+        """Return how many of this process's global indices are below `index`."""
         cycles, rest = divmod(index, self.block * self.ranks)
         return cycles * self.block + min(max(rest - self.rank * self.block, 0), self.block)
 
     def span(self, start: int, stop: int) -> slice:
-        """The local positions of the indices from `start` up to `stop`."""
+        """Return the local positions of the global indices from `start` up to `stop`."""
         return slice(self.before(start), self.before(stop))
 
     @property
@@ -58,7 +58,7 @@ class BlockCyclic:
         return self.before(self.size)
 
     def indices(self, rank: int | None = None, start: int = 0) -> Array:
-        """The indices from `start` on that belong to a process, by default this one."""
+        """Return the global indices from `start` on that belong to a process, by default this one."""
         axis = self if rank is None else replace(self, rank=rank)
         return axis.index(np.arange(axis.before(start), axis.count))
 
@@ -66,7 +66,7 @@ class BlockCyclic:
 def grid_axes(
     shape: tuple[int, int], grid: tuple[int, int], block: int, rank: int
 ) -> tuple[BlockCyclic, BlockCyclic]:
-    """Return the axes of `rank` in a P × Q grid that is numbered row by row."""
+    """Return the row and column layouts of `rank` in a P × Q grid that is numbered row by row."""
     p, q = divmod(rank, grid[1])
     rows = BlockCyclic(shape[0], block, grid[0], p, stride=grid[1], scope="column")
     columns = BlockCyclic(shape[1], block, grid[1], q, stride=1, scope="row")

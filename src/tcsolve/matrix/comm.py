@@ -1,4 +1,4 @@
-"""What the algorithms ask of a grid of processes."""
+"""The communication that the algorithms need from a process grid. `tcsolve.mpi.grid` implements it."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,33 +11,33 @@ from tcsolve.arrays import Array, T
 from tcsolve.device import Device, to_host
 
 Scope = Literal["all", "row", "column"]  # every rank, or this rank's row or column of the grid
-Message = tuple[int, Array]  # a rank, and what goes to it or comes from it
+Message = tuple[int, Array]  # a rank, and the array that is sent to it or received from it
 
 
 class Exchange(NamedTuple):
-    """Messages between pairs of ranks; then broadcasts, each from a member of `scope`; then sums over it."""
+    """One round of communication: point-to-point messages, then broadcasts, then sums."""
 
     sends: Sequence[Message] = ()
     receives: Sequence[Message] = ()
-    shared: Sequence[Message] = ()
-    summed: Sequence[Array] = ()
+    shared: Sequence[Message] = ()  # broadcast within `scope`, each from the given member
+    summed: Sequence[Array] = ()  # summed over `scope`, in place
     scope: Scope = "all"
-    objects: bool = False  # a flag that every rank gets to see, as `has_objection`
+    flag: bool = False  # if any rank sets it, `Comm.any_flagged` is true on all afterwards
 
 
-class Hop(NamedTuple):
-    """A message of a relay."""
+class Transfer(NamedTuple):
+    """A point-to-point message of `Comm.relay`."""
 
     peer: int
     array: Array
-    is_leaving: bool
+    is_send: bool
 
 
-Leg = Hop | Callable[[], object]
+RelayStep = Transfer | Callable[[], object]
 
 
 class Comm:
-    """Communication in a grid of processes. This base class is the grid of one.
+    """Communication in a process grid. This base class is the 1 × 1 grid, which needs no MPI.
 
     Every rank of the whole grid makes every call, in the same order, so that a failure on one rank
     can reach the others. A rank whose row or column takes no part passes no arrays.
@@ -46,38 +46,38 @@ class Comm:
     rank = 0
     size = 1
     transport: str | None = None
-    sharers = 1  # how many ranks draw on the memory of this rank's device
-    origin = 0  # which of the `calls` made the matrix that is on this grid
+    ranks_per_device = 1  # how many ranks share the memory of this rank's device
+    origin = 0  # the value of `calls` when this grid's matrix was made, which identifies the matrix
 
     @property
     def calls(self) -> int:
-        """How many collective calls the ranks have begun together. It names what the present one makes."""
+        """The number of collective calls so far. It is equal on all ranks, so it can identify an object."""
         return 0
 
     @property
-    def has_objection(self) -> bool:
-        """Whether any rank objected in the exchange that has just ended."""
+    def any_flagged(self) -> bool:
+        """Whether any rank has set `flag` in the exchange that has just completed."""
         return False
 
     def post(self, exchange: Exchange) -> None:
-        """Start an exchange. The one before it has to have ended."""
+        """Start an exchange. The previous one must have completed."""
 
     def poll(self) -> bool:
-        """Let what was posted advance, and return whether it has ended."""
+        """Make progress on the posted exchange, and return whether it has completed."""
         return True
 
     def wait(self) -> None:
-        """Finish what was posted."""
+        """Complete the posted exchange."""
 
     def exchange(self, sends: Sequence[Message] = (), receives: Sequence[Message] = ()) -> None:
         """Send and receive messages, and wait for them."""
         self.post(Exchange(sends, receives))
         self.wait()
 
-    def relay(self, legs: Sequence[Leg]) -> None:
-        """Do pieces of work and pass messages, one after another, with no collective call between them.
+    def relay(self, steps: Sequence[RelayStep]) -> None:
+        """Run local computations and transfers in order, with no collective operation between them.
 
-        The ranks' messages have to fit into one order, since a send may wait until it is received.
+        The transfers of all ranks must fit into one global order, since a send may block until received.
         """
         raise NotImplementedError
 
@@ -90,15 +90,18 @@ class Comm:
         """Replace `arrays` by their sums over `scope`, with the same bits on each rank."""
 
     def allreduce_max(self, sizes: Array) -> Array:
-        """Return the largest over all ranks of each entry of a host vector of sizes. NaN wins."""
+        """Return the entrywise maximum over all ranks of a nonnegative host vector. NaN propagates."""
         return sizes
 
     def allgather(self, value: T) -> list[T]:
-        """Return every rank's `value`, which is small and on the host."""
+        """Return every rank's `value`, which has to be small and on the host."""
         return [value]
 
     def bcast(self, value: T) -> T:
-        """Return rank 0's `value`, of any size. What steers a loop goes through here, or ranks could part."""
+        """Return rank 0's `value`, of any size.
+
+        Broadcast every value that decides a branch, or ranks that round differently could diverge.
+        """
         return value
 
     def guard(self) -> AbstractContextManager[Any]:
@@ -106,7 +109,7 @@ class Comm:
         return nullcontext()
 
     def choose_gpu(self) -> int | None:
-        """Bind this rank to its GPU and return that one's index, or None for the current one."""
+        """Bind this rank to its GPU and return its index. None stands for the current GPU."""
         return None
 
     def has_same_ranks(self, other: "Comm") -> bool:
@@ -114,11 +117,11 @@ class Comm:
         return self.size == other.size == 1
 
     def on(self, device: Device, is_new: bool = False) -> "Comm":
-        """Return the same grid, carrying the arrays of `device`; for a new matrix, with a new `origin`."""
+        """Return the same grid for arrays on `device`. With `is_new` it gets the `origin` of a new matrix."""
         return self
 
 
-SOLO = Comm()
+SOLO = Comm()  # the grid of every matrix that is not distributed
 
 
 def require_agreement(comm: Comm, **arguments: Any) -> None:

@@ -10,7 +10,7 @@ from tcsolve.matrix.comm import Comm, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import from_vectors, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype, unwrap
-from tcsolve.matrix.strips import blank_like, columns_at_once, fetch_columns, store_columns
+from tcsolve.matrix.strips import columns_at_once, empty_like, fetch_columns, store_columns
 from tcsolve.precision import double
 
 _COPIES_IN_PRODUCT = 8  # of each column of x, while it is gathered, converted, multiplied and summed
@@ -68,7 +68,7 @@ class DistributedMatrix:
                 )
             if not isinstance(x, Matrix):
                 return _multiply(a, x) if x.ndim == 2 else _multiply(a, x[:, None])[:, 0]
-            y = blank_like(x, a.shape[0], result_dtype(a.dtype, x.dtype), a.device)
+            y = empty_like(x, a.shape[0], result_dtype(a.dtype, x.dtype), a.device)
             for span in spans(0, x.shape[1], columns_at_once(a.shape, x, _COPIES_IN_PRODUCT)):
                 store_columns(y, span, _multiply(a, fetch_columns(x, span)))
             return DistributedMatrix(y)

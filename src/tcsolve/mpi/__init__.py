@@ -1,6 +1,6 @@
-"""Matrices spread over MPI ranks, which `tcsolve.solve`, `lstsq` and `factorize` take like arrays.
+"""Matrices distributed over MPI ranks, which `tcsolve.solve`, `lstsq` and `factorize` accept like arrays.
 
-Every function here, and every solve with its result, is collective. An error on one rank is raised on
+Every function here, and every solve with such a matrix, is collective. An error on one rank is raised on
 all of them, and the communicator stays usable. Importing this module does not start MPI.
 """
 

@@ -16,12 +16,12 @@ from tcsolve.io.matrix_file import MatrixFile, open_matrix
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.validation import as_stored, result_dtype, unwrap
-from tcsolve.mpi import signals
-from tcsolve.mpi.communicators import Communicators
-from tcsolve.mpi.departure import collective
 from tcsolve.mpi.geometry import Pair, agree_on_geometry, row_grid
+from tcsolve.mpi.guard import signals
+from tcsolve.mpi.guard.call import collective
+from tcsolve.mpi.guard.communicators import Communicators
 
-_TILE = 512  # the most rows and columns that `f` is asked for at once
+_TILE = 512  # the maximum number of rows and of columns in one call of `f`
 
 
 def distribute(
@@ -33,7 +33,7 @@ def distribute(
     *,
     transport: str | None = None,
 ) -> DistributedMatrix:
-    """Deal out a matrix that one rank holds.
+    """Distribute a matrix that one rank holds.
 
     Parameters
     ----------
@@ -45,7 +45,7 @@ def distribute(
         The process grid P × Q. By default it is 1 × Q for up to 8 ranks on one node, and otherwise
         the squarest grid. A tall matrix gets one process row, and a wide matrix one process column.
     block : int, optional
-        The order of the blocks, which is also the width of the panels. The default suits the device.
+        The block size, which is also the panel width. The default suits the device.
     root : int
         The rank that holds `a`.
     transport : {"nccl", "cuda-mpi", "staged"}, optional
@@ -53,22 +53,22 @@ def distribute(
         first of the three that works. CPU ranks ignore it.
     """
     with collective(comm) as comms:
-        line = row_grid(comms)
-        require_agreement(line, call="distribute", root=root)
-        if root not in range(line.size):
-            raise ValueError(f"root must be a rank from 0 to {line.size - 1}, not {root!r}")
-        facts: tuple[Any, ...] = ()
-        if line.rank == root:
+        world = row_grid(comms)
+        require_agreement(world, call="distribute", root=root)
+        if root not in range(world.size):
+            raise ValueError(f"root must be a rank from 0 to {world.size - 1}, not {root!r}")
+        properties: tuple[Any, ...] = ()
+        if world.rank == root:
             a = unwrap(a, "a")[0]
-            facts = a.shape, result_dtype(a.dtype), device_of(a).is_gpu
+            properties = a.shape, result_dtype(a.dtype), device_of(a).is_gpu
             if a.ndim != 2:
                 raise ValueError(f"a must be a matrix, but it has shape {a.shape}")
-        shape, dtype, on_gpu = line.allgather(facts)[root]
+        shape, dtype, on_gpu = world.allgather(properties)[root]
         geometry = agree_on_geometry(comms, "distribute", shape, dtype, grid, block, transport)
         local = np.empty(geometry.local_shape, dtype)
-        for rank in range(line.size):
+        for rank in range(world.size):
             sends, receives = [], []
-            if line.rank == root:
+            if world.rank == root:
                 p, q = divmod(rank, geometry.columns.ranks)
                 with device_of(a).active():
                     share = to_host(a[geometry.rows.indices(p)[:, None], geometry.columns.indices(q)])
@@ -77,9 +77,9 @@ def distribute(
                     local = share
                 else:
                     sends.append((rank, share))
-            elif line.rank == rank:
+            elif world.rank == rank:
                 receives.append((root, local))
-            line.exchange(sends, receives)
+            world.exchange(sends, receives)
         return geometry.matrix(local, on_gpu)
 
 
@@ -99,8 +99,8 @@ def from_function(
     ----------
     f : callable
         ``f(rows, columns)`` gets two 1-D NumPy arrays of at most 512 global indices, and returns the
-        tile of shape ``(len(rows), len(columns))``. If CuPy has been imported, the rank's GPU is the
-        current one meanwhile, and a share whose tiles are CuPy arrays is built there.
+        tile of shape ``(len(rows), len(columns))``. If CuPy has been imported, `f` runs with the rank's
+        GPU as the current device. If `f` returns CuPy arrays, the share is built on that GPU.
     shape : (int, int)
         The shape of the whole matrix.
     dtype : dtype
@@ -110,22 +110,22 @@ def from_function(
         dtype = result_dtype(np.dtype(dtype))
         geometry = agree_on_geometry(comms, "from_function", shape, dtype, grid, block, transport)
         rows, columns = geometry.rows.indices(), geometry.columns.indices()
-        local = None  # the first tile shows on which device it belongs
+        local = None  # allocated on the device of the first tile
         index = geometry.comm.choose_gpu() if "cupy" in sys.modules else None
         with (CPU if index is None else gpu(index)).active():
             for i in spans(0, len(rows), _TILE):
                 for j in spans(0, len(columns), _TILE):
-                    comms.look_up()
+                    comms.votes.poll()
                     tile = _tile(f, rows[i].copy(), columns[j].copy(), geometry.dtype)
                     if local is None:
                         local = device_of(tile).xp.empty(geometry.local_shape, geometry.dtype)
                     local[i, j] = device_of(local).to_device(tile)
-        comms.rejoin()
+        comms.votes.end_polling()
         return geometry.matrix(np.empty(geometry.local_shape, geometry.dtype) if local is None else local)
 
 
 def _tile(f: Callable[[Array, Array], Any], rows: Array, columns: Array, dtype: DType) -> Array:
-    tile = unwrap(signals.unheld(f, rows, columns), "the tile that f returns")[0]
+    tile = unwrap(signals.call_user_function(f, rows, columns), "the tile that f returns")[0]
     if tile.shape != (len(rows), len(columns)):
         raise ValueError(
             f"f returned shape {tile.shape} for {len(rows)} rows and {len(columns)} columns; it gets 1-D "
@@ -139,7 +139,7 @@ def _tile(f: Callable[[Array, Array], Any], rows: Array, columns: Array, dtype: 
 def from_local(
     local: Any, shape: Pair, comm: Any, grid: Pair, block: int, *, transport: str | None = None
 ) -> DistributedMatrix:
-    """Use shares that are laid out already. The other arguments are those of `distribute`.
+    """Wrap shares that are already in block-cyclic layout. The other arguments are those of `distribute`.
 
     Parameters
     ----------
@@ -184,20 +184,25 @@ def load(
         dtype = result_dtype(file.dtype)
         geometry = agree_on_geometry(comms, "load", file.shape, dtype, grid, block, transport)
         _require_one_matrix(comms, file, Path(path).stat(), dtype)
-        local = file.read(geometry.rows, geometry.columns, dtype, geometry.comm.sharers, comms.look_up)
-        comms.rejoin()
+        local = file.read(
+            geometry.rows, geometry.columns, dtype, geometry.comm.ranks_per_device, comms.votes.poll
+        )
+        comms.votes.end_polling()
         return geometry.matrix(local)
 
 
 def _require_one_matrix(comms: Communicators, file: MatrixFile, status: os.stat_result, dtype: DType) -> None:
-    """One path may lead to a copy on each node. If the files are several, one rank reads all of each."""
-    line = row_grid(comms)
-    mine = file.name, status.st_ino, status.st_size, status.st_ctime_ns  # no copy keeps that time
-    files, checksums = zip(*line.allgather((mine, file.sample_checksum(dtype))), strict=True)
+    """Raise unless every rank has opened the same matrix. One path may lead to a copy on each node.
+
+    The ranks compare checksums of a sample. If their files are distinct, one rank also reads all of each.
+    """
+    world = row_grid(comms)
+    identity = file.name, status.st_ino, status.st_size, status.st_ctime_ns  # a copy has another ctime
+    files, checksums = zip(*world.allgather((identity, file.sample_checksum(dtype))), strict=True)
     if len(set(checksums)) == 1 and len(set(files)) > 1:
-        checksum = file.checksum(dtype, comms.look_up) if files.index(mine) == line.rank else None
-        comms.rejoin()
-        read = line.allgather(checksum)
+        checksum = file.checksum(dtype, comms.votes.poll) if files.index(identity) == world.rank else None
+        comms.votes.end_polling()
+        read = world.allgather(checksum)
         checksums = tuple(read[files.index(each)] for each in files)
     for rank, theirs in enumerate(checksums):
         if theirs != checksums[0]:

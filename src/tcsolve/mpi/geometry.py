@@ -14,8 +14,8 @@ from tcsolve.matrix.block_cyclic import BlockCyclic, grid_axes
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
-from tcsolve.mpi.communicators import Communicators
 from tcsolve.mpi.grid import Grid
+from tcsolve.mpi.guard.communicators import Communicators
 from tcsolve.mpi.runtime import gpu_for
 from tcsolve.mpi.transports import BETWEEN_GPUS
 from tcsolve.options import require_count, require_one_of

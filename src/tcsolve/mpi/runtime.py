@@ -1,4 +1,4 @@
-"""MPI itself, what the launcher says, and the binding of ranks to GPUs."""
+"""Starting and aborting MPI, the launcher's environment variables, and the binding of ranks to GPUs."""
 
 import os
 import sys
@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from tcsolve.device import gpu_count
 from tcsolve.errors import DeviceUnavailableError
 
-# Rank, size and node-local rank, as Open MPI, MVAPICH, MPICH and its kin, jsrun, Flux and srun name them.
-# Slurm is last, because a batch script's own variables are inherited by whatever mpiexec starts there.
+# The variables for rank, size and node-local rank of Open MPI, MVAPICH, MPICH, PALS, jsrun, Flux and Slurm.
+# Slurm is last, because the ranks of an mpiexec inherit the variables of the batch script around it.
 _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
@@ -25,7 +25,7 @@ _LOCAL_SIZES = "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"
 
 
 def load_mpi() -> Any:
-    """Import mpi4py's MPI, which starts MPI; this is the only place that does."""
+    """Import `mpi4py.MPI`, which starts MPI. No other module imports it."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -37,9 +37,9 @@ def load_mpi() -> Any:
 
 
 def abort(reason: str) -> NoReturn:
-    """End the whole job. `reason` says what this rank did."""
+    """End the whole job. `reason` completes the sentence "aborting, since rank N ..."."""
     world = load_mpi().COMM_WORLD
-    with suppress(Exception):  # a signal's handler may have broken into another write
+    with suppress(Exception):  # a signal handler may have interrupted another write
         print(f"tcsolve: aborting, since rank {world.rank} {reason}", file=sys.stderr, flush=True)
         sys.stdout.flush()
     world.Abort(1)
@@ -47,6 +47,7 @@ def abort(reason: str) -> NoReturn:
 
 
 def _numbers(*names: str) -> tuple[int, ...]:
+    """Return the values of these environment variables, or nothing unless all are integers."""
     values = [os.environ.get(name, "") for name in names]
     return tuple(map(int, values)) if all(value.isdigit() for value in values) else ()
 
@@ -54,17 +55,17 @@ def _numbers(*names: str) -> tuple[int, ...]:
 def launched() -> tuple[int, int]:
     """Return this process's rank and the job's size as its launcher gave them, without starting MPI.
 
-    Where it gives no size, that is the least which its other numbers allow.
+    If the launcher gives no size, return the smallest that its other variables allow.
     """
     for names in _LAUNCHERS:
-        if told := _numbers(*names[:2]):
-            return told[0], told[1]
+        if numbers := _numbers(*names[:2]):
+            return numbers[0], numbers[1]
     (rank,) = next(filter(None, map(_numbers, _RANKS)), (0,))
     return rank, max([rank + 1, *(size for name in _LOCAL_SIZES for size in _numbers(name))])
 
 
 def require_whole_world() -> None:
-    """Under a launcher that MPI does not know, every rank is a world of one, and would do all the work."""
+    """Refuse a launcher that MPI does not recognise, under which every rank would do all the work alone."""
     _, expected = launched()
     if load_mpi().COMM_WORLD.size == 1 and expected > 1:
         raise DeviceUnavailableError(
@@ -75,21 +76,21 @@ def require_whole_world() -> None:
 
 
 def locate_on_node(comm: Any) -> tuple[int, int]:
-    """Return this rank's number on its node, and how many ranks of `comm` are on that node.
+    """Return the node-local rank, and how many ranks of `comm` are on that node.
 
-    This is collective. The launcher's number is preferred, since it counts the ranks outside `comm` too.
+    This is collective. The launcher's value is preferred, since it counts the ranks outside `comm` too.
     """
     mpi = load_mpi()
     node = comm.Split_type(mpi.COMM_TYPE_SHARED)
-    number, count = int(node.rank), int(node.size)
+    local_rank, count = int(node.rank), int(node.size)
     node.Free()
     for names in _LAUNCHERS:
-        if (told := _numbers(*names))[:2] == (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size):
-            return told[2], count
-    # A launcher that says nothing is taken to fill one node after another.
-    return number if comm.size == mpi.COMM_WORLD.size else int(mpi.COMM_WORLD.rank), count
+        if (numbers := _numbers(*names))[:2] == (mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size):
+            return numbers[2], count
+    # If `comm` is only a part of the job, assume that the launcher fills one node after another.
+    return local_rank if comm.size == mpi.COMM_WORLD.size else int(mpi.COMM_WORLD.rank), count
 
 
-def gpu_for(number: int) -> int | None:
-    """Deal the visible GPUs out to node-local ranks. Where Slurm shows each rank one, that is number 0."""
-    return number % gpu_count() if gpu_count() else None
+def gpu_for(local_rank: int) -> int | None:
+    """Assign the visible GPUs cyclically to the ranks of a node. Return None if there is no GPU."""
+    return local_rank % gpu_count() if gpu_count() else None

@@ -1,4 +1,4 @@
-"""A distributed matrix, written to a file."""
+"""Writing a distributed matrix to a file."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ from tcsolve.matrix.strips import gather_strips
 def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:
     """Write a distributed matrix to a file, which `load` reads on any grid.
 
-    Every rank calls this, and rank 0 writes a few rows at a time. The file appears whole or not at all.
+    Every rank calls this, and rank 0 writes a few rows at a time. The file is replaced atomically.
 
     Parameters
     ----------
@@ -25,8 +25,8 @@ def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:
     Raises
     ------
     OSError
-        If it cannot be written, or is an HDF5 file that holds more than ``x``. An earlier file of that name
-        is then unchanged.
+        If the file cannot be written, or is an HDF5 file that holds more than ``x``. An existing file is
+        then unchanged.
     """
     if not isinstance(a, DistributedMatrix):
         raise TypeError(f"a must be a DistributedMatrix, not {type(a).__name__}; numpy.save writes an array")
@@ -42,5 +42,5 @@ def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:
         with replacing_on_root(path, matrix.comm) as stream:
             if stream:
                 write_strips(stream, path, matrix.shape, matrix.dtype, strips)
-        for _ in strips:  # the other ranks send their parts
+        for _ in strips:  # iterating makes the other ranks send their parts
             pass

@@ -1,4 +1,4 @@
-"""The ways in which arrays travel between ranks: MPI, NCCL, CUDA-aware MPI, and pinned staging."""
+"""The transports that move arrays between ranks: MPI, NCCL, CUDA-aware MPI, and pinned host buffers."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ from tcsolve.device.cuda.upload import pinned
 from tcsolve.device.layout import spans
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.matrix.comm import Message, Scope
-from tcsolve.mpi.rings import ADVICE, Rings
+from tcsolve.mpi.nccl import ADVICE, NcclCommunicators
 from tcsolve.mpi.runtime import load_mpi
 
 _MESSAGE_BYTES = 2**30  # Open MPI refuses counts above 2³¹
@@ -27,10 +27,10 @@ def _reals(buffer: Array) -> Array:
 
 
 class Transport:
-    """MPI on host memory. The other transports change what they must.
+    """MPI on host memory, and the base class of the GPU transports.
 
-    A buffer is a contiguous stand-in for an array, or the array itself. Starting an exchange
-    allocates nothing, so it cannot fail on one rank alone.
+    An array is sent or received in a buffer, which is a contiguous copy or the array itself.
+    Buffers are allocated before the vote, so that an exchange cannot run out of memory on one rank alone.
     """
 
     name = "mpi"
@@ -39,38 +39,38 @@ class Transport:
         self.device, self._scopes = device, scopes
 
     def connect(self) -> None:
-        """Do the part of the set-up that needs the other ranks. `settle` has to follow."""
+        """Do the collective part of the set-up. `agree_on_failure` has to follow."""
 
     @property
-    def obstacle(self) -> str | None:
-        """Why it could not connect."""
+    def connection_error(self) -> str | None:
+        """Why `connect` has failed, or None."""
         return None
 
-    def settle(self) -> None:
-        """Agree with all ranks on whether it has failed, and if so give it up."""
+    def agree_on_failure(self) -> None:
+        """Disable the transport on every rank if it has failed on any. This is collective."""
 
     def close(self) -> None:
         """Undo `connect`. This is collective."""
 
-    def buffer(self, array: Array, filled: bool) -> Array:
+    def buffer(self, array: Array, packed: bool) -> Array:
         if array.flags.c_contiguous:
             return array
-        if filled:
+        if packed:
             return self.device.xp.ascontiguousarray(array)
         return self.device.xp.empty(array.shape, array.dtype)
 
-    def fill(self, array: Array, buffer: Array) -> None:
-        """Put an array into the buffer in which it is to leave."""
+    def pack(self, array: Array, buffer: Array) -> None:
+        """Copy an array into its send buffer."""
         if buffer is not array:
             buffer[...] = array
 
-    def land(self, array: Array, buffer: Array) -> None:
-        """Put what arrived in `buffer` into its array."""
+    def unpack(self, array: Array, buffer: Array) -> None:
+        """Copy a receive buffer into its array."""
         if buffer is not array:
             array[...] = buffer
 
-    def flush(self) -> None:
-        """Get ready for an exchange, while a failure can still be shared. MPI knows nothing of streams."""
+    def synchronize(self) -> None:
+        """Wait for the GPU, since MPI ignores streams. Before the vote, an error can still be shared."""
         if self.device.is_gpu:
             load_cupy().cuda.get_current_stream().synchronize()
 
@@ -94,7 +94,8 @@ class Transport:
         comm = self._scopes[scope]
         if comm.size == 1:
             return
-        for part in self._messages(_reals(buffer)):  # unlike Allreduce, this promises all the same bits
+        # Unlike Allreduce, a Reduce followed by a Bcast gives every rank the same bits.
+        for part in self._messages(_reals(buffer)):
             if comm.rank == 0:
                 comm.Reduce(load_mpi().IN_PLACE, part)
             else:
@@ -103,7 +104,7 @@ class Transport:
 
 
 class CudaMpi(Transport):
-    """MPI that reads device memory itself."""
+    """An MPI library that reads and writes GPU memory directly."""
 
     name = "cuda-mpi"
 
@@ -115,65 +116,64 @@ class CudaMpi(Transport):
 
 
 class Staged(Transport):
-    """Any MPI, through pinned host memory."""
+    """Any MPI library, with buffers in pinned host memory."""
 
     name = "staged"
 
-    def buffer(self, array: Array, filled: bool) -> Array:
+    def buffer(self, array: Array, packed: bool) -> Array:
         buffer = pinned(array.shape, array.dtype)
-        if filled:
-            self.fill(array, buffer)
+        if packed:
+            self.pack(array, buffer)
         return buffer
 
-    def fill(self, array: Array, buffer: Array) -> None:
+    def pack(self, array: Array, buffer: Array) -> None:
         load_cupy().ndarray.get(array, out=buffer, blocking=False)
 
-    def land(self, array: Array, buffer: Array) -> None:
-        there = super().buffer(array, filled=False)
-        load_cupy().ndarray.set(there, buffer)
-        super().land(array, there)
-        self.flush()  # before the pinned memory returns to its pool
+    def unpack(self, array: Array, buffer: Array) -> None:
+        on_gpu = super().buffer(array, packed=False)
+        load_cupy().ndarray.set(on_gpu, buffer)
+        super().unpack(array, on_gpu)
+        self.synchronize()  # before the pinned memory returns to its pool
 
 
 class Nccl(Transport):
     """NCCL on the current stream.
 
-    The host waits until each exchange has ended, so no other wait for the device can be stuck behind one.
-    Nor can two communicators be at work at once, which could deadlock. Under look-ahead the update is queued
-    before, on the other stream, and goes on meanwhile.
+    The host waits for the end of each exchange. So no other wait for the GPU can be stuck behind a failed
+    exchange, and two communicators are never active at once, which could deadlock.
     """
 
     name = "nccl"
-    _has_served = False
+    _has_been_used = False
 
     def __init__(self, device: Device, scopes: dict[Scope, Any]) -> None:
         super().__init__(device, scopes)
-        self._nccl, self._rings = toolkit.binding("NCCL"), Rings(device, scopes)
+        self._nccl, self._comms = toolkit.binding("NCCL"), NcclCommunicators(device, scopes)
 
     def connect(self) -> None:
-        self._rings.connect()
+        self._comms.connect()
 
     @property
-    def obstacle(self) -> str | None:
-        return None if self._has_served else self._rings.failure
+    def connection_error(self) -> str | None:
+        return None if self._has_been_used else self._comms.failure
 
-    def settle(self) -> None:
-        self._rings.settle()
+    def agree_on_failure(self) -> None:
+        self._comms.agree_on_failure()
 
     def close(self) -> None:
-        self._rings.close()
+        self._comms.close()
 
-    def flush(self) -> None:
-        if failure := self._rings.failure:
+    def synchronize(self) -> None:
+        if failure := self._comms.failure:
             raise DeviceUnavailableError(f"NCCL has failed on this communicator before ({failure}): {ADVICE}")
-        self._has_served = True
+        self._has_been_used = True
         # A receiver's kernel holds multiprocessors while it waits, so no rank votes before its data is ready.
-        super().flush()
+        super().synchronize()
 
     def _grouped(self, calls: list[tuple[Any, ...]]) -> list[Any]:
-        """Make these calls, each given with its arguments but for the stream, and wait for them."""
+        """Make the NCCL calls as one group, and wait. Each is a function and its arguments but the stream."""
         if calls:
-            with self._rings.sounding_alarm():
+            with self._comms.alarm_on_error():
                 stream = load_cupy().cuda.get_current_stream()
                 self._nccl.groupStart()
                 try:
@@ -181,7 +181,7 @@ class Nccl(Transport):
                         call(*arguments, stream.ptr)
                 finally:
                     self._nccl.groupEnd()
-                self._rings.finish(stream)
+                self._comms.synchronize(stream)
         return []
 
     def _calls(self, call: Any, messages: Sequence[Message]) -> list[tuple[Any, ...]]:
@@ -190,18 +190,18 @@ class Nccl(Transport):
         ]
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
-        ring = self._rings["all"]
-        return self._grouped(self._calls(ring.send, sends) + self._calls(ring.recv, receives))
+        comm = self._comms["all"]
+        return self._grouped(self._calls(comm.send, sends) + self._calls(comm.recv, receives))
 
     def broadcast(self, shared: Sequence[Message], scope: Scope) -> list[Any]:
-        return self._grouped(self._calls(self._rings[scope].bcast, shared)) if shared else []
+        return self._grouped(self._calls(self._comms[scope].bcast, shared)) if shared else []
 
     def allreduce_sum(self, buffer: Array, scope: Scope) -> None:
         flat = _reals(buffer)
         kind = self._nccl.NCCL_FLOAT64 if flat.dtype == np.float64 else self._nccl.NCCL_FLOAT32
         address = _address(flat)
         self._grouped(
-            [(self._rings[scope].allReduce, address, address, flat.size, kind, self._nccl.NCCL_SUM)]
+            [(self._comms[scope].allReduce, address, address, flat.size, kind, self._nccl.NCCL_SUM)]
         )
 
 
@@ -215,42 +215,42 @@ def has_nccl() -> bool:
 
 
 def is_cuda_aware() -> bool | None:
-    """Ask the MPI library; None if it has no way to tell."""
+    """Return whether the MPI library accepts GPU memory, or None if it cannot tell."""
     with contextlib.suppress(OSError, AttributeError):
         answer = bool(ctypes.CDLL(load_mpi().__file__).MPIX_Query_cuda_support())
         vendor, version = load_mpi().get_vendor()
-        # Before version 5, Open MPI says how it was built and not what it can do now.
+        # Before version 5, Open MPI reports how it was built, and not what works at run time.
         return None if answer and vendor == "Open MPI" and version < (5,) else answer
     return None
 
 
-def abilities(device: Device) -> tuple[str, bool, bool | None]:
-    """Return which card this rank has, whether it has NCCL, and whether its MPI is CUDA-aware."""
+def capabilities(device: Device) -> tuple[str, bool, bool | None]:
+    """Return a unique name of this rank's GPU, whether it can use NCCL, and whether MPI is CUDA-aware."""
     with device.active():
-        card = f"{load_mpi().Get_processor_name()}/{load_cupy().cuda.Device().pci_bus_id}"
-    return card, has_nccl() and "MIG" not in device.label, is_cuda_aware()
+        name = f"{load_mpi().Get_processor_name()}/{load_cupy().cuda.Device().pci_bus_id}"
+    return name, has_nccl() and "MIG" not in device.label, is_cuda_aware()
 
 
-def choose(every: list[tuple[str, bool, bool | None]], wanted: str | None) -> type[Transport]:
-    """Pick the transport between GPUs from every rank's `abilities`."""
-    cards, nccl, aware = zip(*every, strict=True)
+def choose(ranks: list[tuple[str, bool, bool | None]], requested: str | None) -> type[Transport]:
+    """Return the `requested` transport, or the first that the `capabilities` of all ranks allow."""
+    gpus, nccl, aware = zip(*ranks, strict=True)
     obstacles = {}
-    if len(set(cards)) < len(cards):
+    if len(set(gpus)) < len(gpus):
         obstacles["nccl"] = "ranks share a GPU"
     elif not all(nccl):
         obstacles["nccl"] = "NCCL cannot be used"
-    # An MPI that cannot tell is believed only when the user vouches for it.
-    if False in aware or (None in aware and not wanted):
+    # An MPI library that cannot tell counts as CUDA-aware only if the user has requested a transport.
+    if False in aware or (None in aware and not requested):
         obstacles["cuda-mpi"] = "the MPI library is not CUDA-aware"
-    if wanted in obstacles:
+    if requested in obstacles:
         raise DeviceUnavailableError(
-            f"transport {wanted!r} is unavailable: {obstacles[wanted]}; 'staged' always works"
+            f"transport {requested!r} is unavailable: {obstacles[requested]}; 'staged' always works"
         )
-    return BETWEEN_GPUS[wanted or next(name for name in BETWEEN_GPUS if name not in obstacles)]
+    return BETWEEN_GPUS[requested or next(name for name in BETWEEN_GPUS if name not in obstacles)]
 
 
 def describe() -> str:
-    """Say which MPI library and which transports there are. This starts MPI."""
+    """Name the MPI library and the available transports. This starts MPI."""
     vendor, version = load_mpi().get_vendor()
     usable = {"nccl": has_nccl(), "cuda-mpi": is_cuda_aware(), "staged": True} if gpu_count() else {}
     names = [name for name in usable if usable[name]]
