@@ -1,6 +1,6 @@
 """The types of arrays, so that mypy checks the numerics.
 
-A block of k vectors of length n is always an array of shape (k, n), whole on every rank.
+A block of k vectors of length n is always an array of shape (k, n), replicated on every rank.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]  # or CuPy's, which has the same methods; `Device.xp` says which
+Array = NDArray[Any]  # or a CuPy array, which has the same methods; `Device.xp` is the matching module
 DType = np.dtype[Any]
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class ArrayModule(Protocol):
 
 
 class CupyArray(Protocol):
-    """What an array on a GPU has beyond NumPy's. Code that knows where an `Array` is casts it to this."""
+    """The attributes that CuPy adds to an array. Code that knows an `Array` to be on a GPU casts to this."""
 
     data: Any  # a pointer to device memory
     device: Any

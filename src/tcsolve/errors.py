@@ -10,11 +10,12 @@ from numpy.linalg import LinAlgError
 from tcsolve.report import Report
 
 if TYPE_CHECKING:
-    LinAlgWarning = RuntimeWarning  # its base class, since SciPy has no types
+    LinAlgWarning = RuntimeWarning  # the base class stands in for it, because SciPy has no type stubs
 else:
     from scipy.linalg import LinAlgWarning
 
-_INSIDE = "tcsolve", "functools", "torch"  # a cached property and a graph break have frames of these
+# A warning skips these packages' frames. Cached properties and graph breaks put the last two among ours.
+_SKIPPED_PACKAGES = "tcsolve", "functools", "torch"
 
 
 class SingularMatrixError(LinAlgError):
@@ -31,10 +32,10 @@ class ConvergenceError(LinAlgError):
     Attributes
     ----------
     x : array
-        The best iterate of the last attempt; NaN if its factorization broke down, and None if
-        `factorize` raised the error.
+        The best iterate of the last attempt. It is NaN if that attempt's factorization broke down,
+        and None if `factorize` raised the error.
     report : Report
-        What each attempt did, and why it ended. For a stack of right-hand sides, an array of reports.
+        What each attempt did, and why it ended. A batch of right-hand sides has an array of reports.
     """
 
     def __init__(self, message: str, x: Any, report: Report) -> None:
@@ -46,7 +47,7 @@ class ConvergenceError(LinAlgError):
 
 
 class DeviceUnavailableError(RuntimeError):
-    """A device, or a format or transport on it, was asked for and is missing."""
+    """The requested device is missing, or lacks the requested format or transport."""
 
 
 class ScalingWarning(LinAlgWarning):
@@ -90,11 +91,11 @@ def not_finite(name: str) -> ValueError:
 
 
 def warn_caller(warning: Warning | None) -> None:
-    """Issue `warning`, if there is one, at the nearest frame outside this package."""
+    """Issue `warning`, unless it is None, and attribute it to the nearest caller outside this package."""
     if warning is None:
         return
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _INSIDE:
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _SKIPPED_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(warning, stacklevel=level)

@@ -17,7 +17,7 @@ _REFINE, _RESIDUAL = get_args(Refine), get_args(Residual)
 
 
 class Options(TypedDict, total=False):
-    """The options as a caller writes them; `tcsolve.solve` describes each."""
+    """The options as a caller writes them. The docstring of `tcsolve.solve` describes each."""
 
     precision: Literal["auto"] | PrecisionName | Sequence[PrecisionName]
     refine: Refine
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """The options, checked. An empty `ladder` leaves the choice to the cost model."""
+    """The validated options. An empty `ladder` leaves the choice of precisions to the cost model."""
 
     ladder: tuple[Precision, ...] = ()
     refine: Refine = "auto"
@@ -55,11 +55,11 @@ class Settings:
 
     @property
     def plain(self) -> bool:
-        """Whether neither the factors nor their refinement were chosen, so that any route will do."""
+        """Whether the caller chose neither the precision nor the refinement, so that any route may run."""
         return not self.ladder and self.refines_by_default
 
     def collective(self) -> dict[str, object]:
-        """Return the options on which ranks have to agree. Each may have its own GPU and display."""
+        """Return the options on which all ranks must agree. The GPU's index and `progress` may differ."""
         names = "refine", "residual", "tol", "maxiter", "leaf", "truncate"
         shared = {name: getattr(self, name) for name in names}
         device = self.device and self.device.partition(":")[0]
@@ -70,7 +70,7 @@ _DEFAULTS = Settings()
 
 
 def parse(options: Mapping[str, Any]) -> Settings:
-    """Check `options`; raise TypeError for an unknown name and ValueError for a bad value."""
+    """Validate `options`. An unknown name raises TypeError, and a bad value raises ValueError."""
     if not options:
         return _DEFAULTS
     known = list(Options.__annotations__)
@@ -79,16 +79,16 @@ def parse(options: Mapping[str, Any]) -> Settings:
             hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(name, known, 1))
             raise TypeError(f"unknown option {name!r}{hint}; the options are {', '.join(known)}")
     values = dict(options)
-    return _checked(Settings(_ladder(values.pop("precision", "auto")), **values))
+    return _validated(Settings(_parse_ladder(values.pop("precision", "auto")), **values))
 
 
 def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """Return `settings` with those of the `changes` that are not None."""
+    """Return `settings` with `changes` applied. A change whose value is None is ignored."""
     changes = {name: value for name, value in changes.items() if value is not None}
-    return _checked(replace(settings, **changes)) if changes else settings
+    return _validated(replace(settings, **changes)) if changes else settings
 
 
-def _checked(settings: Settings) -> Settings:
+def _validated(settings: Settings) -> Settings:
     require_one_of("refine", settings.refine, _REFINE)
     require_one_of("residual", settings.residual, _RESIDUAL)
     require_count("maxiter", settings.maxiter)
@@ -121,7 +121,7 @@ def require_atol(atol: object) -> None:
         raise ValueError(f"atol must be None or a number that is not negative, not {atol!r}")
 
 
-def _ladder(precision: object) -> tuple[Precision, ...]:
+def _parse_ladder(precision: object) -> tuple[Precision, ...]:
     if not isinstance(precision, tuple | list):
         require_one_of("precision", precision, ["auto", *PRECISIONS])
         return () if precision == "auto" else (PRECISIONS[str(precision)],)

@@ -1,4 +1,4 @@
-"""The formats in which a matrix can be factored."""
+"""The floating-point formats in which a matrix can be factored."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,34 +10,34 @@ from tcsolve.arrays import DType
 PrecisionName = Literal["fp16-sparse", "fp8", "int8", "bf16", "fp16", "tf32", "fp16x3", "fp32", "fp64"]
 
 U = 2.0**-53  # the unit roundoff of FP64
-U32 = 2.0**-24
-TINY = 1e-300  # added to a size that may be zero. A complex division by much less overflows.
+U32 = 2.0**-24  # the unit roundoff of FP32
+TINY = 1e-300  # added to a divisor that may be zero; complex division by a much smaller number overflows
 
 
 @dataclass(frozen=True)
 class Precision:
-    """How the operands of a factorization's matrix products are rounded.
+    """How the operands of the updates C ← C − A·B of a factorization are rounded.
 
     Attributes
     ----------
     roundoff
-        The unit roundoff of an operand. In int8 it is relative to the largest entry of a row or column,
-        and in fp16-sparse it is about the share of the norm that pruning drops.
+        The unit roundoff of an operand. In int8 it is relative to the largest entry of a row or column.
+        In fp16-sparse it is roughly the fraction of the norm that pruning discards.
     capability
-        The lowest CUDA compute capability with this format; None if it is only ever emulated.
+        The lowest CUDA compute capability that has this format, or None if the format is always emulated.
     parts
-        How many 16-bit words stand for one number in a packed operand; 0 if operands are not packed.
+        The number of 16-bit words that represent one number in a packed operand, or 0 if nothing is packed.
     bits
-        The significant bits to which LU and Cholesky round their entries as they make them, outside the
-        diagonal leaves, so that the operands are the factors themselves; 0 if they do not.
+        The significant bits to which LU and Cholesky round each entry outside the diagonal leaves as they
+        compute it, or 0 for no rounding. The operands of the updates then equal the stored factors.
     left_scale, right_peak
-        For formats of narrow range: in an update C ← C − A·B, the factor applied to A, whose entries are
-        of order 1 at most, and the power of two just below which the largest entry of B is put.
+        The scaling that prevents underflow in a format of narrow range. A, whose entries are at most of
+        order 1, is multiplied by `left_scale`. B is scaled so that max|bᵢⱼ| is just below 2^`right_peak`.
     longest_sum
-        How many terms one Tensor Core product may sum. Truncation leaves a relative error of about
-        2⁻²⁹ for each, or a few times that if all have one sign, so a finer format needs shorter sums.
+        The largest inner dimension of one Tensor Core product. Truncation adds a relative error of about
+        2⁻²⁹ per term, or a few times that if all terms have one sign, so a finer format needs shorter sums.
     truncates
-        Whether the CPU's emulation truncates those sums too.
+        Whether the emulation on the CPU also truncates its sums, as Tensor Cores do.
     """
 
     name: PrecisionName
@@ -56,11 +56,11 @@ class Precision:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the A of an update keeps only two of every four entries."""
+        """Whether the operand A of an update keeps only two of every four entries (2:4 sparsity)."""
         return self.name == "fp16-sparse"
 
     def work_dtype(self, dtype: DType) -> DType:
-        """The type in which the factors of a matrix of type `dtype` are stored."""
+        """Return the type in which the factors of a matrix of type `dtype` are stored."""
         return double(dtype) if self.name == "fp64" else np.dtype("F" if dtype.kind == "c" else "f")
 
 
@@ -81,17 +81,17 @@ PRECISIONS: dict[str, Precision] = {
 FP16, FP16X3, FP32, FP64 = (PRECISIONS[name] for name in ("fp16", "fp16x3", "fp32", "fp64"))
 
 
-def most_spread(bits: int, is_cholesky: bool) -> float:
-    """The ratio of a leaf's diagonal entries up to which a substitution makes up for its rounding errors.
+def max_pivot_ratio(bits: int, is_cholesky: bool) -> float:
+    """Return the largest ratio of a leaf's diagonal entries for which rounding during substitution is safe.
 
-    Beyond it, such an error divided by a small pivot would be larger than the multiplier itself.
-    Cholesky's diagonal holds the roots of the pivots.
+    Beyond this ratio, a rounding error divided by a small pivot would exceed the multiplier itself.
+    The diagonal of a Cholesky factor holds the square roots of the pivots, so its limit is the square root.
     """
     return float(2 ** (bits / 2 if is_cholesky else bits))
 
 
 def double(dtype: DType) -> DType:
-    """float64 or complex128, whichever holds `dtype`."""
+    """Return complex128 for a complex `dtype`, and float64 otherwise."""
     return np.dtype("D" if dtype.kind == "c" else "d")
 
 
@@ -100,10 +100,10 @@ def is_single(dtype: DType) -> bool:
 
 
 def native(dtype: DType) -> Precision:
-    """The precision in which LAPACK would factor a matrix of this type."""
+    """Return the precision in which LAPACK would factor a matrix of this type."""
     return FP32 if is_single(dtype) else FP64
 
 
 def epsilon(dtype: DType) -> float:
-    """The rcond below which a matrix of this type is numerically singular."""
+    """Return the machine epsilon 2u. A matrix of this type with a smaller rcond is numerically singular."""
     return 2 * (U32 if is_single(dtype) else U)

@@ -6,16 +6,16 @@ from typing import Any
 
 
 class Observer:
-    """Hears how far a solve has come. This base class ignores it."""
+    """Receives the progress of a solve. This base class ignores it, so callers need not test for a bar."""
 
     def begin(self, label: str, total: int | None) -> None:
-        """A phase of `total` steps starts."""
+        """Start a phase of `total` steps, or of an unknown number if `total` is None."""
 
     def advance(self, steps: int = 1, note: str = "") -> None:
-        """Some steps are done."""
+        """Record that `steps` more steps have finished."""
 
     def close(self) -> None:
-        """The solve is over."""
+        """End the display."""
 
 
 UNOBSERVED = Observer()
@@ -24,8 +24,8 @@ UNOBSERVED = Observer()
 class _Bar(Observer):
     def __init__(self) -> None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "IProgress not found")  # it falls back on text
-            from tqdm.auto import tqdm  # takes a while, and looks for Jupyter
+            warnings.filterwarnings("ignore", "IProgress not found")  # tqdm then draws a text bar
+            from tqdm.auto import tqdm  # imported late, because the import is slow and probes for Jupyter
 
         self._tqdm = tqdm
         self._bar: Any = None

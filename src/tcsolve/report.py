@@ -1,4 +1,4 @@
-"""What a solve did, and how good its answer is."""
+"""The report of a solve: which factorizations were tried, and how accurate the solution is."""
 
 import enum
 import html
@@ -27,7 +27,7 @@ class Status(enum.StrEnum):
 
     @property
     def advice(self) -> str:
-        """One sentence on the cause, and what to try."""
+        """One sentence that gives the cause and what to try next."""
         return _ADVICE[self]
 
 
@@ -57,20 +57,20 @@ class Attempt:
     method : str
         ``"lu"``, ``"cholesky"``, ``"qr"``, ``"svd"``, ``"diagonal"``, ``"triangular"`` or ``"banded"``.
     device : str
-        Where it ran: ``"cpu"``, ``"cuda:0"``, ...
+        The device that ran the attempt: ``"cpu"``, ``"cuda:0"``, ...
     status : Status
-        Why it ended.
+        Why the attempt ended.
     iterations : int
-        Applications of the factors to b.
+        The number of preconditioner solves, that is, of solves with the factors.
     history : tuple of float
-        The worst column's backward error after each application. Inside a GMRES cycle it is that
-        method's estimate; at the end of a cycle it comes from the true residual.
+        The largest backward error over the columns, after each iteration. Within a GMRES cycle the
+        value is GMRES's estimate; at the end of a cycle it is computed from the true residual.
     seconds : dict
-        Wall time of the phases ``"scale"``, ``"factor"`` and ``"refine"``. A reused solver tells of
+        Wall time of the phases ``"scale"``, ``"factor"`` and ``"refine"``. A reused solver reports
         the first two only once.
     factor_seconds : dict
-        The parts ``"panel"``, ``"update"`` and ``"communication"`` of the factorization on this rank.
-        On a GPU they overlap.
+        The time of the factorization's ``"panel"``, ``"update"`` and ``"communication"`` on this rank.
+        On a GPU these times overlap.
     """
 
     precision: str
@@ -90,7 +90,7 @@ class Attempt:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """How an answer was reached and how good it is. It prints as a table.
+    """How a solution was computed and how accurate it is. A report prints as a table.
 
     Attributes
     ----------
@@ -107,9 +107,9 @@ class Report:
         How ranks exchanged blocks: ``"mpi"``, ``"nccl"``, ``"cuda-mpi"`` or ``"staged"``.
         None unless A is distributed.
     emulated : bool
-        Whether the format that gave x was emulated by rounding operands, with no Tensor Cores.
+        Whether the format of the final factors was emulated by rounding operands, without Tensor Cores.
     attempts : tuple of Attempt
-        Every attempt, in order. The last gave x.
+        Every attempt, in order. The last attempt produced x.
     """
 
     converged: bool
@@ -125,38 +125,38 @@ class Report:
 
     @property
     def backward_error(self) -> float:
-        """The backward error of the worst column."""
+        """The largest backward error over the columns."""
         return float(self.backward_errors.max(initial=0.0))
 
     @property
     def forward_error(self) -> float:
-        """The estimated error bound of the worst column."""
+        """The largest estimated forward error bound over the columns."""
         return float(self.forward_errors.max(initial=0.0))
 
     @property
     def precision(self) -> str:
-        """The format of the factors that gave x."""
+        """The format of the factors that produced x."""
         return self.attempts[-1].precision
 
     @property
     def method(self) -> str:
-        """The factorization that gave x."""
+        """The factorization that produced x."""
         return self.attempts[-1].method
 
     @property
     def device(self) -> str:
-        """The device that gave x."""
+        """The device that produced x."""
         return self.attempts[-1].device
 
     @property
     def iterations(self) -> int:
-        """Applications of factors to b, over all attempts."""
+        """The number of preconditioner solves, summed over all attempts."""
         return sum(attempt.iterations for attempt in self.attempts)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return every figure as strict JSON data, in which NaN and infinity become None."""
+        """Return the report as strict JSON data, in which NaN and infinity become None."""
         names = (*_SUMMARY, "backward_errors", "forward_errors", "attempts")
-        return {name: _plain(getattr(self, name)) for name in names}
+        return {name: _to_json(getattr(self, name)) for name in names}
 
     def _rows(self) -> list[tuple[str, str]]:
         values = ((name.replace("_", " "), getattr(self, name)) for name in _SUMMARY)
@@ -183,14 +183,14 @@ _SUMMARY = (
 )  # fmt: skip
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     match value:
         case Attempt():
-            return _plain({**asdict(value), "advice": value.status.advice})
+            return _to_json({**asdict(value), "advice": value.status.advice})
         case dict():
-            return {key: _plain(item) for key, item in value.items()}
+            return {key: _to_json(item) for key, item in value.items()}
         case tuple() | np.ndarray():
-            return [_plain(item) for item in value]
+            return [_to_json(item) for item in value]
         case Status():
             return value.value
         case float():

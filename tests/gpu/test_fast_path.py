@@ -112,8 +112,8 @@ def test_the_last_rung_goes_by_int8_where_that_was_seen_to_pay(cublas, int8, emu
     pytest.importorskip("gpusim")
     code = f"""import dataclasses, cupy, gpusim, tcsolve
 from support import assert_contract, geometric, normal
-card = tcsolve.device.gpu()
-card.profile = dataclasses.replace(card.profile, fp64=1, int8={int8}, block=32, leaf=16)
+device = tcsolve.device.gpu()
+device.profile = dataclasses.replace(device.profile, fp64=1, int8={int8}, block=32, leaf=16)
 for a in geometric(100, 1e13), geometric(100, 1e13, dtype=complex, hermitian=True):
     with gpusim.ledger() as factoring:
         solver = tcsolve.factorize(cupy.asarray(a), precision="fp64")

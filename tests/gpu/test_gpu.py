@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
         ("fp16x3", 8),
     ],
 )
-def test_a_gaussian_system_needs_few_applications(cupy, name, most):
+def test_a_gaussian_system_needs_few_iterations(cupy, name, most):
     a, b = normal(2048, 2048), normal(2048)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -75,7 +75,7 @@ def test_the_callers_stream_is_used(cupy):
         assert_contract(a, solver.solve(b), b)
 
 
-def test_the_shared_handle_is_neither_heeded_nor_changed(cupy):
+def test_the_shared_handle_is_neither_used_nor_changed(cupy):
     from cupy_backends.cuda.libs import cublas
 
     a, b, handle = cupy.asarray(normal(100, 100)), normal(100), cupy.cuda.device.get_cublas_handle()
@@ -93,7 +93,7 @@ def test_the_shared_handle_is_neither_heeded_nor_changed(cupy):
         cublas.setMathMode(handle, before)
 
 
-def test_a_format_that_the_card_lacks(cupy, monkeypatch):
+def test_a_format_that_the_gpu_lacks(cupy, monkeypatch):
     monkeypatch.setattr(gpu(), "capability", 75)
     for name, words in [("bf16", "compute capability 8.0"), ("fp8", "emulated")]:
         with pytest.raises(tcsolve.DeviceUnavailableError, match=words):

@@ -225,9 +225,9 @@ def test_the_peak_shows_a_large_multiplier_nan_and_a_zero_pivot(cupy, entry, piv
 @singles
 @pytest.mark.parametrize("name", ["fp16", "fp16x3", "bf16", "tf32"])
 def test_the_division_writes_the_operands_that_packing_would(cupy, dtype, name):
-    card, precision = gpu(), PRECISIONS[name]
+    device, precision = gpu(), PRECISIONS[name]
     x, t = cupy.asarray(normal(70, 48, dtype=dtype)), cupy.asarray(triangle(48, dtype))
-    left, right = card.blank_a(70, 48, x.dtype, precision), card.blank_b(48, 70, x.dtype, precision).data
+    left, right = device.blank_a(70, 48, x.dtype, precision), device.blank_b(48, 70, x.dtype, precision).data
     by_leaves = cupy.empty_like(left)
     scale, parts = precision.left_scale, max(1, precision.parts)
     targets = [
@@ -244,7 +244,7 @@ def test_the_division_writes_the_operands_that_packing_would(cupy, dtype, name):
         )
     np.testing.assert_array_equal(host(left), CPU.pack_a(host(x), precision))
     c = cupy.zeros((70, 70), dtype)
-    card.update(c, left, PackedB(right, cupy.asarray([-1 / scale**2, 1], "f")), precision)
+    device.update(c, left, PackedB(right, cupy.asarray([-1 / scale**2, 1], "f")), precision)
     wide = host(x).astype("D")  # the products are exact, and only their sums are not
     assert abs(host(c) + wide @ wide.conj().T).max() < 200 * U32 * (abs(wide) ** 2).sum(axis=1).max()
 
@@ -310,7 +310,7 @@ def applications(cupy, monkeypatch, a):
 
 @pytest.mark.parametrize("build", [orthogonal, permuted, banded, saddle_point])
 @pytest.mark.parametrize("n", [1091, pytest.param(2083, marks=pytest.mark.slow)])
-def test_our_leaf_needs_at_most_one_more_application_than_partial_pivoting(cupy, monkeypatch, build, n):
+def test_our_leaf_needs_at_most_one_more_iteration_than_partial_pivoting(cupy, monkeypatch, build, n):
     ours, partial = applications(cupy, monkeypatch, build(n))
     assert ours <= partial + 1
 

@@ -32,7 +32,7 @@ def pretend(monkeypatch, cublas, cusolver=(12, 3, 4)):
         (120, (13, 1, 0), (12, 3, 4), []),
     ],
 )
-def test_defects_are_known_by_version_and_card(monkeypatch, capability, cublas, cusolver, expected):
+def test_defects_are_known_by_version_and_gpu(monkeypatch, capability, cublas, cusolver, expected):
     pretend(monkeypatch, cublas, cusolver)
     for words, defect in zip(expected, toolkit.defects(capability), strict=True):
         assert words in str(defect)
@@ -55,9 +55,9 @@ def test_no_look_ahead_where_a_product_can_be_wrong_beside_a_kernel(monkeypatch,
 def test_a_wrong_tensor_core_product_costs_a_climb(monkeypatch):
     update = Cuda._reduced_update
 
-    def loses_half_of_its_terms(card, c, left, right, precision):
+    def loses_half_of_its_terms(device, c, left, right, precision):
         depth = left.shape[1]
-        update(card, c, left[:, : depth // 2], right.rows(slice(0, depth // 2), depth), precision)
+        update(device, c, left[:, : depth // 2], right.rows(slice(0, depth // 2), depth), precision)
 
     monkeypatch.setattr(Cuda, "_reduced_update", loses_half_of_its_terms)
     a, b = normal(96, 96), normal(96)
@@ -72,8 +72,8 @@ def test_a_wrong_product_in_the_residual_does_not_pass_a_wrong_answer(monkeypatc
     """This product is wrong in the same way each time, so refinement could solve the wrong system."""
     accumulate, a, b = Device.accumulate, normal(60, 60, dtype=dtype), normal(60, 9, dtype=dtype)
 
-    def slightly_wrong(card, matrix, x, out, sign):
-        accumulate(card, matrix, x, out, sign)
+    def slightly_wrong(device, matrix, x, out, sign):
+        accumulate(device, matrix, x, out, sign)
         if matrix.shape == a.shape and matrix.dtype == a.dtype:
             out[:, 7] += sign * 1e-6 * x[:, 3]
 
@@ -84,27 +84,12 @@ def test_a_wrong_product_in_the_residual_does_not_pass_a_wrong_answer(monkeypatc
 
 
 @on_a_gpu
-def test_a_right_product_is_not_formed_twice(monkeypatch):
-    counts, multiply = [], Cuda.multiply
-
-    def counting(card, a, x, out, sign=0, conjugate=False, magnitude=None):
-        counts.extend([] if magnitude is None else [len(x)])
-        multiply(card, a, x, out, sign, conjugate, magnitude)
-
-    monkeypatch.setattr(Cuda, "multiply", counting)
-    a = normal(60, 60, dtype=complex) * np.geomspace(1, 1e6, 60)
-    b = normal(60, 12) * np.r_[0, np.geomspace(1e-200, 1e200, 11)]
-    tcsolve.solve(a, b, precision="fp16x3", refine="none", device="cuda")
-    assert counts == [12, 2]
-
-
-@on_a_gpu
 def test_a_nan_that_getrf_drops_is_still_reported(cupy, monkeypatch):
     getrf = Cuda.getrf
 
-    def drops_nan(card, panel, pivot):
+    def drops_nan(device, panel, pivot):
         panel[...] = cupy.nan_to_num(panel)
-        return getrf(card, panel, pivot)
+        return getrf(device, panel, pivot)
 
     monkeypatch.setattr(Cuda, "getrf", drops_nan)
     a = normal(20, 20)

@@ -199,7 +199,9 @@ def test_a_wrong_kernel_costs_a_climb_and_not_the_answer(monkeypatch, fault):
     if fault == "window":
         spoil(leaf, "factor_window", lambda _, a, kind, span, pivots: a[span, span].fill(1))
         spoil(
-            Cuda, "getrf", lambda pivots, card, a, own=False: pivots * 0 + len(pivots) - 1 if own else pivots
+            Cuda,
+            "getrf",
+            lambda pivots, device, a, own=False: pivots * 0 + len(pivots) - 1 if own else pivots,
         )
     elif fault == "division":
         monkeypatch.setattr(leaf.Division, "divide", lambda *_, **__: None)

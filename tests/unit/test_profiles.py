@@ -78,7 +78,7 @@ def test_auto_follows_the_measured_rates(path, device, fp64, is_direct):
 def test_other_devices_and_unknown_settings_change_nothing(path, device):
     target = named(device)
     entries = {
-        "another card": {"settings": {"block": -1}},
+        "another GPU": {"settings": {"block": -1}},
         target.kind(): {"settings": {"leaf": 8, "new": []}},
     }
     path.write_text(json.dumps({"format_version": 1, "devices": entries}))

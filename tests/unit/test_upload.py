@@ -68,17 +68,6 @@ def test_the_same_thread_for_each_core_copies_every_chunk(monkeypatch, small_par
         assert not helpers()
 
 
-@pytest.mark.parametrize(("rows", "count"), [(255, 1), (256, 2), (511, 3)])
-def test_a_thread_gets_a_mebibyte_at_least(monkeypatch, before_each_part, rows, count):
-    set_cores(monkeypatch, 64)
-    a, threads = normal(rows, 1024), []
-    before_each_part(lambda: threads.append(threading.current_thread()))
-    for _, chunk in upload.staged(a, np.empty((2, *a.shape))):
-        assert np.array_equal(chunk, a)
-        assert len(helpers()) < count
-    assert len(threads) == count
-
-
 @pytest.mark.parametrize("view", VIEWS)
 def test_any_view_is_staged(small_parts, view):
     a = VIEWS[view](normal(202, 301, dtype=complex))

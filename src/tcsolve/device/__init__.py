@@ -18,12 +18,12 @@ def device_of(array: Array) -> Device:
 
 
 def to_host(array: Array) -> Array:
-    """Return `array` on the host, wherever it is."""
+    """Return `array` on the host, copying it only if it is on a GPU."""
     return CPU.to_device(array)
 
 
 def named(name: str) -> Device:
-    """Return the device "cpu", "cuda" (the current one) or "cuda:N"."""
+    """Return the device called "cpu", "cuda" (the current GPU) or "cuda:N"."""
     if name == "cpu":
         return CPU
     index = name.partition(":")[2]

@@ -1,7 +1,8 @@
-"""The operations that algorithms ask of a device, and the part of them that all devices share.
+"""The operations that the algorithms require of a device, with the code that the CPU and a GPU share.
 
-Matrices are views in either memory order. Nothing here waits for the device unless it says so. The
-defaults suit a device that works in the host's memory and has finished when a call returns.
+Matrices are strided views, row-major or column-major. No method synchronizes unless its docstring says so.
+The default implementations assume a synchronous device that works in host memory.
+A leaf is a panel so narrow that it is factored in one call, without reduced-precision products.
 """
 
 import sys
@@ -33,10 +34,10 @@ from tcsolve.device.profile import Profile
 from tcsolve.precision import FP64, TINY, Precision, double
 
 Context = AbstractContextManager[Any]
-Piece = tuple[slice, slice, Array]  # rows, columns, and the entries there
-OVERWRITE = 0  # the `sign` of a product that replaces its target, where ±1 add to it
-_MOST_STRIPS_AT_ONCE = 16  # more vectors repay a larger temporary, up to this many
-_INT8_MARGIN = 1.25
+Piece = tuple[slice, slice, Array]  # a submatrix: its rows, its columns and its entries
+OVERWRITE = 0  # the `sign` with which a product overwrites its output; +1 adds to it, and −1 subtracts
+_MOST_STRIPS_AT_ONCE = 16  # a strip grows with the number of vectors that share it, up to this factor
+_INT8_MARGIN = 1.25  # outside its products, the blocked FP64 algorithm is slower than cuSOLVER's getrf
 
 
 def is_cupy(array: object) -> bool:
@@ -45,7 +46,7 @@ def is_cupy(array: object) -> bool:
 
 
 def int8_is_faster(profile: Profile) -> bool:
-    """Whether INT8 products beat FP64 ones by enough to make up for the blocked algorithm's slower panels."""
+    """Whether FP64 products are faster on INT8 Tensor Cores, by enough to justify the blocked algorithm."""
     return profile.int8 > _INT8_MARGIN * profile.fp64
 
 
@@ -55,26 +56,26 @@ class Device(ABC):
     name: str
     label: str
     xp: ArrayModule
-    defaults: Profile  # what applies without a saved profile
+    defaults: Profile  # the settings that apply if no profile has been saved
     is_gpu: bool
-    strip_entries: int  # the size of a temporary copy of part of a matrix
-    trusted_vectors: int  # `multiply` with more vectors than this rests on a library with known defects
-    _panel_multiple = 1  # of the leading dimension of a panel's copy
+    strip_entries: int  # the number of entries in a strip, a part of a matrix that is copied temporarily
+    trusted_vectors: int  # with more vectors, `multiply` calls a library that has known defects
+    _panel_multiple = 1  # the leading dimension of a panel's copy is a multiple of this
 
-    # ---- What it is
+    # ---- Identity, settings and synchronization
 
     @abstractmethod
     def kind(self) -> str:
-        """Return the name under which a saved profile keeps the settings of every device like this one."""
+        """Return the key of this device's settings in a saved profile. Identical devices share a key."""
 
     @cached_property
     def profile(self) -> Profile:
-        """The settings in use. The file is read once, so that a process keeps giving the same bits."""
+        """The settings in use. The file is read only once, so that a process's results are reproducible."""
         return profile_file.saved(self.kind, self.defaults) or self.defaults
 
     @contextmanager
     def tuned(self, profile: Profile) -> Iterator[None]:
-        """Try other settings, in every thread of this process. The file is not read for it."""
+        """Use `profile` temporarily, in every thread of this process, without reading the saved profile."""
         before = vars(self).get("profile")
         self.profile = profile
         try:
@@ -84,17 +85,17 @@ class Device(ABC):
             if before is not None:
                 self.profile = before
 
-    def require_libraries(self) -> None:  # noqa: B027 (the CPU's come with SciPy)
-        """Raise DeviceUnavailableError if a library is missing that factorizations need."""
+    def require_libraries(self) -> None:  # noqa: B027 (SciPy supplies the CPU's libraries)
+        """Raise DeviceUnavailableError if a library that the factorizations need is missing."""
 
     @property
     def can_overlap(self) -> bool:
-        """Whether `overlap` is safe."""
+        """Whether the installed libraries give correct results when `overlap` runs two jobs concurrently."""
         return True
 
     @property
     def has_int8_fp64(self) -> bool:
-        """Whether FP64 updates can run on INT8 Tensor Cores, as they do if the profile says that it pays."""
+        """Whether FP64 updates can run on INT8 Tensor Cores. They do so if `int8_is_faster` holds too."""
         return False
 
     def wait(self) -> None:  # noqa: B027
@@ -111,44 +112,44 @@ class Device(ABC):
 
     @abstractmethod
     def free_bytes(self) -> int:
-        """Return how much can be allocated now."""
+        """Return the number of bytes that can be allocated now."""
 
     def reclaim(self, wanted: int) -> int:
-        """Release cached memory if fewer than `wanted` bytes are free, and return how many are free then."""
+        """Release cached memory if fewer than `wanted` bytes are free, and return the free bytes."""
         return self.free_bytes()
 
     def has_format(self, precision: Precision) -> bool:
-        """Whether the hardware multiplies in this format."""
+        """Whether the hardware can multiply matrices in this format."""
         return not precision.tensor_core
 
     @abstractmethod
     def to_device(self, array: Array) -> Array:
-        """Return `array` on this device, copied only if it is elsewhere."""
+        """Return `array` on this device, copying it only if it is elsewhere."""
 
     def to_host(self, array: Array, wait: bool = True) -> Array:
-        """Return `array` on the host. Without `wait`, it is valid only after a later call with `wait`."""
+        """Return `array` on the host. Without `wait`, the copy is valid only after a later call waits."""
         return array
 
     def pieces(self, a: Array, into: Array | None = None) -> Iterator[Piece]:
-        """Yield `a`, which may be on the host, as pieces on this device; keep them in `into` if given."""
+        """Yield the submatrices of `a` on this device. A host array is uploaded, into `into` if given."""
         yield slice(0, a.shape[0]), slice(0, a.shape[1]), a
 
     def overlap(self, urgent: Callable[[], T], bulk: Callable[[], None]) -> T:
-        """Run two independent jobs so that `urgent` ends as early as it can, and return its result."""
+        """Run two independent jobs, giving priority to `urgent`, and return the result of `urgent`."""
         result = urgent()
         bulk()
         return result
 
     def mark(self) -> Any:
-        """Return a point in this device's time."""
+        """Return a timestamp for the moment at which the work queued so far finishes."""
         return time.perf_counter()
 
     def seconds(self, start: Any, end: Any) -> float:
-        """Return the time between two marks that have passed."""
+        """Return the time between two marks. The device must have reached both."""
         return float(end - start)
 
     def empty(self, shape: tuple[int, int], dtype: DTypeLike, multiple: int = ALIGNMENT) -> Array:
-        """Return a row-major matrix whose leading dimension is a multiple of `multiple`."""
+        """Return an uninitialized row-major matrix whose leading dimension is a multiple of `multiple`."""
         m, n = shape
         return self.xp.empty((m, round_up(n, multiple)), dtype)[:, :n]
 
@@ -156,7 +157,7 @@ class Device(ABC):
 
     @abstractmethod
     def _blas(self, routine: str, dtype: DType, *arguments: Any) -> None:
-        """Call a BLAS routine with Fortran's arguments: flags as letters, and scalars as floats."""
+        """Call a BLAS routine with Fortran's argument list. Flags are letters, and scalars are floats."""
 
     def gemm(self, c: Array, a: Array, b: Array, alpha: float = 1.0, beta: float = 0.0) -> None:
         """c ← alpha a b + beta c, in the precision of the arrays."""
@@ -174,27 +175,27 @@ class Device(ABC):
             self._blas("trsm", b.dtype, *flags, *shape, 1.0, t, ldt, b, ldb)
 
     def invert(self, t: Array, order: int, lower: bool, unit: bool = False) -> Array:
-        """Return the inverses of the diagonal blocks of a triangular t, one below the other.
+        """Return the inverses of the diagonal blocks of a triangular t, arranged as one block column.
 
-        The blocks have this `order`. A shorter last one leaves the rest of its rows unset.
+        Each block has the given `order`. If the last block is smaller, the rest of its rows is uninitialized.
         """
-        stack = self.empty((len(t), order), t.dtype)
+        inverses = self.empty((len(t), order), t.dtype)
         for span in spans(0, len(t), order):
             identity = self.xp.eye(span.stop - span.start, dtype=t.dtype)
-            inverse = stack[span, : len(identity)]
+            inverse = inverses[span, : len(identity)]
             inverse[...] = identity
             self.trsm(t[span, span], inverse, lower, unit)
-        return stack
+        return inverses
 
-    # ---- Leaves of factorizations, in place. With `own`, a GPU takes our kernels, for FP32 by rows.
+    # ---- In-place factorization of leaves. `own` selects tcsolve's GPU kernels, which need row-major FP32.
 
-    @abstractmethod
     def _transpose(self, out: Array, a: Array) -> None:
         """out ← aᵀ, where both are row-major."""
+        self.convert(out.T, a)
 
     @contextmanager
     def _by_columns(self, a: Array) -> Iterator[Operand]:
-        """Lend `a` in LAPACK's memory order."""
+        """Yield `a` in column-major order for LAPACK. A row-major `a` is copied, and then copied back."""
         if is_row_major(a.T):
             yield a, describe(a.T)[1]
             return
@@ -205,57 +206,58 @@ class Device(ABC):
 
     @abstractmethod
     def getrf(self, a: Array, own: bool = False) -> Array:
-        """LU of a tall panel. Return the row, counted from 0, that each step swapped in."""
+        """Factor a tall panel by LU with row pivoting. Return LAPACK's `ipiv`, but counted from 0."""
 
     def divide_rows(
         self, a: Array, upper: Array, unit: bool, conjugate: bool, bits: int, own: bool = False
     ) -> None:
-        """a ← a U⁻¹ for the `upper` triangle U or, in Cholesky, for its conjugate.
+        """a ← a U⁻¹, where U is the upper triangle of `upper`, or its conjugate (for Cholesky).
 
-        With `bits`, each entry is rounded to so many as it is made, and the later ones make up for its error.
-        If the diagonal of U exceeds `precision.most_spread`, they are all rounded afterwards.
+        If `bits` is nonzero, each entry is rounded to that many bits as soon as it is computed, so that later
+        entries compensate for its rounding error. If the diagonal entries of U differ by more than
+        `precision.max_pivot_ratio`, compensation is unstable, and all entries are rounded at the end.
         """
         # aᵀ ← U⁻ᵀ aᵀ
         self.trsm(upper.T.conj() if conjugate else upper.T, a.T, lower=True, unit=unit)
 
     @abstractmethod
     def potrf(self, a: Array) -> Array:
-        """Lower Cholesky factor. Return LAPACK's `info` as an array of one entry."""
+        """Overwrite the lower triangle with its Cholesky factor. Return LAPACK's `info` in an array."""
 
     @abstractmethod
     def geqrf(self, a: Array) -> Array:
-        """Householder QR of a tall panel. Return tau."""
+        """Factor a tall panel by Householder QR. Return LAPACK's `tau`."""
 
     @abstractmethod
     def swap_rows(self, a: Array, pivots: Array) -> None:
         """For i = 0, 1, ... swap rows i and pivots[i] ≥ i of a row-major matrix."""
 
-    # ---- The update C ← C − A·B in a reduced precision, with operands as `operands` lays them out
+    # ---- The update C ← C − A·B in reduced precision. operands.py describes the packed operands.
 
     def blank_a(self, m: int, k: int, dtype: DType, precision: Precision) -> Array:
-        """Return room for a packed A."""
+        """Return an uninitialized packed A for an m × k matrix."""
         if not precision.parts:
             return self.empty((m, k), dtype)
         return self.empty((m, k * precision.parts), WORDS[dtype.char])
 
     def blank_b(self, k: int, n: int, dtype: DType, precision: Precision) -> PackedB:
-        """Return room for a packed B."""
+        """Return an uninitialized packed B for a k × n matrix."""
         if not precision.parts:
             return PackedB(self.empty((k, n), dtype), self.xp.empty(0, "f"))
         rows = 2 * k if dtype.kind == "c" else k
         return PackedB(self.empty((rows * precision.parts, n), WORDS[dtype.char]), self.xp.empty(2, "f"))
 
     def pack_a(self, a: Array, precision: Precision, conjugate: bool = False) -> Array:
-        """Make the A of an update from entries of order 1 at most. The result may be a view of `a`."""
+        """Pack the operand A, whose entries must be at most of order 1. The result may be a view of `a`."""
         if not precision.parts:
-            return self._plain(a, conjugate)
+            return self._conjugated(a, conjugate)
         out = self.blank_a(len(a), a.shape[1], a.dtype, precision)
         if a.size:
             self._pack_a(out, a, precision, conjugate)
         return out
 
     def unpack_a(self, a: Array, dtype: DType, precision: Precision) -> Array:
-        """Return the entries of a contiguous packed A, as they were rounded."""
+        """Return the rounded entries that a contiguous packed A represents."""
         if not precision.parts:
             return a
         depth = a.shape[1] // precision.parts
@@ -268,15 +270,15 @@ class Device(ABC):
         return entries
 
     def pack_b(self, b: Array, precision: Precision, conjugate: bool = False) -> PackedB:
-        """Make the B of an update. The result may be a view of `b`."""
+        """Pack the operand B. The result may be a view of `b`."""
         if not precision.parts:
-            return PackedB(self._plain(b, conjugate), self.xp.empty(0, "f"))
+            return PackedB(self._conjugated(b, conjugate), self.xp.empty(0, "f"))
         out = self.blank_b(len(b), b.shape[1], b.dtype, precision)
         if b.size:
             self._pack_b(out, b, precision, conjugate)
         return out
 
-    def _plain(self, a: Array, conjugate: bool) -> Array:
+    def _conjugated(self, a: Array, conjugate: bool) -> Array:
         if not (conjugate and a.dtype.kind == "c"):
             return a
         out = self.empty(a.shape, a.dtype)
@@ -284,7 +286,7 @@ class Device(ABC):
         return out
 
     def update(self, c: Array, a: Array, b: PackedB, precision: Precision) -> None:
-        """c ← c − a b for packed a and b, with FP32 sums if they are of less. `c` is row-major."""
+        """c ← c − a b for packed a and b and a row-major c. Formats below FP32 accumulate in FP32."""
         if not (c.size and a.size):
             return
         by_int8 = precision is FP64 and int8_is_faster(self.profile) and self.has_int8_fp64
@@ -312,24 +314,24 @@ class Device(ABC):
         """out ← diag(scales[0]) a diag(scales[1]), formed in FP64 and rounded once."""
 
     def to_fp64(self, a: Array) -> Array:
-        """Return an array of any shape in FP64, with its subnormal entries kept."""
+        """Return an array of any shape in FP64, without flushing subnormal entries to zero."""
         return a.astype(double(a.dtype), copy=False)
 
     def to_dtype(self, a: Array, dtype: DType) -> Array:
-        """Return an array of any shape in C order and in this type, with subnormal results kept."""
+        """Return an array of any shape in C order and in `dtype`, without flushing subnormal results."""
         return a.astype(dtype, order="C", copy=False)
 
     @abstractmethod
     def row_maxima(self, a: Array, weights: Array | None, out: Array) -> None:
-        """outᵢ ← max(outᵢ, maxⱼ |aᵢⱼ| weightsⱼ). NaN wins, and |z| is the larger of z's two parts."""
+        """outᵢ ← max(outᵢ, maxⱼ |aᵢⱼ| weightsⱼ), where |z| = max(|Re z|, |Im z|). NaN propagates."""
 
     @abstractmethod
     def bandwidth(self, a: Array) -> tuple[int, int]:
-        """Return how many diagonals below and above the main one hold nonzeros. This waits."""
+        """Return the lower and upper bandwidths. This synchronizes the device."""
 
     @abstractmethod
     def multiply_exactly(self, a: Array, x: Array, scales: Array) -> tuple[Array, Array]:
-        """Return a diag(scales) x as an unevaluated sum hi + lo, for real data and powers of two."""
+        """Return a diag(scales) x as an unevaluated sum hi + lo. Data are real, and scales powers of two."""
 
     def multiply(
         self,
@@ -340,9 +342,9 @@ class Device(ABC):
         conjugate: bool = False,
         magnitude: Array | None = None,
     ) -> None:
-        """out ← a x, or out ± a x with a `sign`, in the precision of the vectors.
+        """out ← a x, or out ← out ± a x if `sign` is ±1, in the precision of the vectors.
 
-        `magnitude`, if given, likewise receives or gains |a||x|.
+        If `magnitude` is given, |a||x| is likewise written to it or added to it.
         """
         if sign == OVERWRITE:
             sign = 1
@@ -359,7 +361,7 @@ class Device(ABC):
             self._multiply_by_strips(a, x, out, sign, magnitude)
 
     def accumulate(self, a: Array, x: Array, out: Array, sign: int) -> None:
-        """out ← out ± a x, where all have one type."""
+        """out ← out ± a x, for arrays of one type."""
         self.gemm(out, x, a.T, float(sign), 1.0)
 
     def _multiply_by_strips(self, a: Array, x: Array, out: Array, sign: int, magnitude: Array | None) -> None:
@@ -373,7 +375,7 @@ class Device(ABC):
     # ---- Blocks of vectors
 
     def vector_dtype(self, factors: DType, count: int) -> DType:
-        """Return the type in which `count` vectors are best solved for with factors of this type."""
+        """Return the type to use for `count` right-hand sides in a solve with factors of type `factors`."""
         return factors
 
     def norms(self, v: Array) -> Array:
@@ -381,14 +383,14 @@ class Device(ABC):
         return self.xp.sqrt(self.xp.square(v.view("d")).sum(axis=1, keepdims=True))
 
     def orthonormalize(self, basis: Array, w: Array) -> Array:
-        """Set the last vectors of `basis` to those of `w`, less their parts along the others, and normalized.
+        """Take an Arnoldi step: orthonormalize `w` against `basis[:-1]` and store the result in `basis[-1]`.
 
-        Return, for each column, the sizes of those parts and then the norm. `w` is left unchanged.
+        Return, for each right-hand side, the new column of the Hessenberg matrix. `w` is left unchanged.
         """
         others, last = basis[:-1], basis[-1]
         last[...] = w
         passes = []
-        for _ in range(2 if len(others) else 0):  # classical Gram-Schmidt, twice
+        for _ in range(2 if len(others) else 0):  # classical Gram-Schmidt with reorthogonalization
             # h = Vᴴ w, and w ← w − V h
             passes.append(self.project(others, last))
             self.combine(others, passes[-1], last, -1)

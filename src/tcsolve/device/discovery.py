@@ -1,4 +1,4 @@
-"""What this machine has: CuPy, GPUs, a processor and free memory."""
+"""Find what this machine has: CuPy, GPUs, the processor's model, cores and free memory."""
 
 import contextlib
 import functools
@@ -11,12 +11,13 @@ from typing import Any
 
 from tcsolve.errors import DeviceUnavailableError
 
-_CGROUPS = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")  # versions 2 and 1
+# For cgroups v2 and v1: the controller, the file that holds the limit, and the key of the memory in use.
+_CGROUPS = ("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")
 
 
 @functools.cache
 def load_cupy(module: str = "cupy") -> Any:
-    """Import CuPy or one of its modules; this is the only place that does."""
+    """Import CuPy or one of its modules. CuPy is optional, so no other code imports it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -27,7 +28,7 @@ def load_cupy(module: str = "cupy") -> Any:
 
 
 def require_gpus() -> int:
-    """Return the number of GPUs, or raise with the reason why there is none."""
+    """Return the number of GPUs. If there is none, raise DeviceUnavailableError with the reason."""
     runtime = load_cupy().cuda.runtime
     try:
         return int(runtime.getDeviceCount())
@@ -39,7 +40,7 @@ def require_gpus() -> int:
 
 def _remedy(runtime: Any) -> str:
     with contextlib.suppress(RuntimeError, ImportError, OSError):
-        driver = runtime.driverGetVersion() // 1000  # the major release of CUDA that it can run
+        driver = runtime.driverGetVersion() // 1000  # the newest major CUDA release that the driver runs
         if not driver:
             return "there is no NVIDIA driver; check nvidia-smi, and that a container or job was given a GPU"
         if driver < (needed := runtime.runtimeGetVersion() // 1000):
@@ -57,7 +58,7 @@ def gpu_count() -> int:
 
 
 def processor() -> str:
-    """Return the name of the CPU's model, as far as the system says."""
+    """Return the name of the CPU's model, or the nearest description that the system gives."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -66,21 +67,23 @@ def processor() -> str:
 
 
 def host_memory() -> int:
-    """Return the bytes of host memory that this process may still take, as far as the system says."""
+    """Return the bytes of host memory left to this process, under the system's and its cgroups' limits."""
     limits = [sys.maxsize]
     with contextlib.suppress(OSError, KeyError, ValueError):
-        system = _table(Path("/proc/meminfo"))
+        system = _read_counters(Path("/proc/meminfo"))
         limits.append(1024 * (system["MemAvailable:"] + system["SwapFree:"]))
         groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
         for controller, limit, used in _CGROUPS:
             own = Path(groups.get(controller, "").lstrip("/"))
             for group in (Path("/sys/fs/cgroup", controller, part) for part in (own, *own.parents)):
                 with contextlib.suppress(OSError, KeyError, ValueError):  # "max" stands for no limit
-                    limits.append(int((group / limit).read_text()) - _table(group / "memory.stat")[used])
+                    limits.append(
+                        int((group / limit).read_text()) - _read_counters(group / "memory.stat")[used]
+                    )
     return max(0, min(limits))
 
 
-def _table(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 

@@ -1,10 +1,10 @@
-"""Strided matrix views, and BLAS's flags for them. To BLAS, a row-major view is a transposed matrix."""
+"""Strided matrix views and their BLAS flags. BLAS sees a row-major view as the transposed matrix."""
 
 from collections.abc import Iterator
 
 from tcsolve.arrays import Array
 
-ALIGNMENT = 8  # Tensor Cores want offsets and leading dimensions of whole 16 bytes: 8 words of 16 bits
+ALIGNMENT = 8  # entries; Tensor Cores need offsets and leading dimensions that are multiples of 16 bytes
 
 
 def trans(transposed: bool) -> str:
@@ -12,7 +12,7 @@ def trans(transposed: bool) -> str:
 
 
 def uplo(lower: bool, by_rows: bool) -> str:
-    """Name a triangle as BLAS finds it: the lower one of a row-major matrix is its upper one."""
+    """Return BLAS's flag for a triangle. To BLAS, the lower triangle of a row-major matrix is upper."""
     return "L" if lower != by_rows else "U"
 
 
@@ -21,7 +21,7 @@ def diag(unit: bool) -> str:
 
 
 def is_row_major(a: Array) -> bool:
-    """Whether the entries of a row of `a` are adjacent, and its rows in order and apart."""
+    """Whether each row of `a` is contiguous, and the rows are in increasing order and do not overlap."""
     (m, n), (down, across) = a.shape, a.strides
     return bool((across == a.itemsize or n <= 1) and (down >= n * a.itemsize or m <= 1))
 
@@ -43,7 +43,7 @@ def spans(start: int, stop: int, step: int) -> list[slice]:
 
 
 def strips(a: Array, entries: int) -> Iterator[tuple[slice, slice]]:
-    """Cut `a` into pieces of about `entries` entries, each of which is compact in memory."""
+    """Partition `a` into strips of about `entries` entries: rows, or columns if `a` is column-major."""
     m, n = a.shape
     if not is_row_major(a) and is_row_major(a.T):
         yield from ((rows, columns) for columns, rows in strips(a.T, entries))

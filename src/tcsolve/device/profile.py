@@ -1,7 +1,7 @@
-"""The constants of each class of device, which the cost model and the factorizations read.
+"""The performance constants of each class of device, which the cost model and the factorizations read.
 
 The GPU rows are estimates from data sheets, not measurements. `tcsolve tune` measures the row of the
-device at hand, and `profile_file` keeps it.
+device at hand, and `profile_file` stores that row. The fields of `Profile` are keys of the stored file.
 """
 
 from dataclasses import dataclass, replace
@@ -9,26 +9,26 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Profile:
-    """One row of the table. Rates are those of large matrix products."""
+    """One row of the table. The flop rates are those of large matrix products."""
 
     block: int  # columns per step of the blocked factorization
-    leaf: int  # columns that are factored at once, with no reduced product
-    lookahead: bool  # factor the next panel beside the update
+    leaf: int  # columns that are factored in one call, without reduced-precision products
+    lookahead: bool  # whether the next panel is factored concurrently with the trailing update
     fp16: float  # TFLOP/s
     tf32: float
     fp32: float
     fp64: float
     bandwidth: float  # GB/s
     column: float  # microseconds per column of cuSOLVER's pivoted panel
-    latency: float  # microseconds of fixed cost per application of the factors
-    # Only a GPU heeds the rest.
-    own_leaf: bool = True  # below FP64, factor leaves with our kernels and not with cuSOLVER
-    own_column: float = 0.6  # microseconds per column of such leaves
-    room: float = 0.1  # the share of the multiprocessors that an update leaves to the panel beside it
+    latency: float  # microseconds of fixed cost per preconditioner solve
+    # The remaining fields apply only to a GPU.
+    own_leaf: bool = True  # whether tcsolve's kernels, and not cuSOLVER, factor the leaves below FP64
+    own_column: float = 0.6  # microseconds per column of a leaf in those kernels
+    room: float = 0.1  # the fraction of the multiprocessors that is reserved for the look-ahead panel
     int8: float = 0.0  # TFLOP/s of FP64 products that cuBLAS forms on INT8 Tensor Cores; 0 until measured
 
-    def times(self, arithmetic: float, memory: float) -> "Profile":
-        """The row of a device that has so many times this one's rates and bandwidth."""
+    def scaled(self, arithmetic: float, memory: float) -> "Profile":
+        """Return this row with the flop rates multiplied by `arithmetic` and the bandwidth by `memory`."""
         rates = {name: getattr(self, name) * arithmetic for name in ("fp16", "tf32", "fp32", "fp64", "int8")}
         return replace(self, bandwidth=self.bandwidth * memory, **rates)
 
@@ -47,29 +47,30 @@ TABLE = {
     "h100-mig":  Profile( 1024,  256, False,   60,   31,  5.8,   6.7,  340,   5.0,   250, own_column=1.2),
 }
 # fmt: on
-# Hopper's products hold every multiprocessor, so look-ahead is off there until tuning has seen it win.
-_SMALLEST_SLICE = {"a100": 14, "h100": 16}  # the multiprocessors that the MIG rows stand for
-_FULL_FP64_RATIO = 4  # FP32 is at most this much faster on a card that is built for FP64
+# Products on Hopper occupy every multiprocessor, so look-ahead is off there unless tuning finds it faster.
+_SMALLEST_SLICE = {"a100": 14, "h100": 16}  # the multiprocessors of the slice that a MIG row describes
+_FULL_FP64_RATIO = 4  # on a GPU that is built for FP64, FP32 is at most this many times as fast
 _MOST_MULTIPROCESSORS_OF_L4 = 80  # between the L4's 58 and the L40's 142
 
 
 def for_gpu(capability: int, multiprocessors: int, fp64_ratio: int, name: str) -> Profile:
-    """Pick the row of a CUDA device. By its own account, its FP32 is `fp64_ratio` times as fast as FP64."""
+    """Return the row of a GPU. `fp64_ratio` is the ratio of its FP32 to its FP64 rate, as CUDA reports it."""
     full_fp64 = fp64_ratio <= _FULL_FP64_RATIO
     if capability < 80:  # before Ampere
         row = TABLE["v100" if full_fp64 else "t4"]
-    elif full_fp64 or capability == 80 or 90 <= capability < 110:  # chips with stacked memory
+    elif full_fp64 or capability == 80 or 90 <= capability < 110:  # GPUs with HBM
         chip = "a100" if capability < 90 else "h100"
         slices = multiprocessors / _SMALLEST_SLICE[chip]
-        row = TABLE[f"{chip}-mig"].times(slices, slices) if "MIG" in name else TABLE[chip]
+        row = TABLE[f"{chip}-mig"].scaled(slices, slices) if "MIG" in name else TABLE[chip]
     else:
         row = TABLE["l40" if multiprocessors > _MOST_MULTIPROCESSORS_OF_L4 else "l4"]
-    # The rows of cards with few FP64 units have that rate already, and it exceeds the sustained ratio.
+    # A row for GPUs with few FP64 units already has the right rate. Dividing its FP32 rate, which is
+    # sustained and not peak, by the ratio of the peaks would give too little.
     if full_fp64 or row.fp64 < row.fp32 / _FULL_FP64_RATIO:
         return row
     return replace(row, fp64=row.fp32 / fp64_ratio)
 
 
 def for_host(cores: int) -> Profile:
-    """Scale the CPU row, which stands for two cores. Bandwidth grows more slowly than arithmetic."""
-    return TABLE["cpu"].times(cores / 2, (cores / 2) ** 0.6)
+    """Scale the CPU's row, which describes two cores. Bandwidth grows more slowly than the flop rates."""
+    return TABLE["cpu"].scaled(cores / 2, (cores / 2) ** 0.6)

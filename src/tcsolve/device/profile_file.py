@@ -1,4 +1,4 @@
-"""The file in which `tcsolve tune` keeps its measurements. docs/tuning.md describes the format."""
+"""The file in which `tcsolve tune` stores its measurements. docs/tuning.md describes the format."""
 
 import functools
 import json
@@ -12,18 +12,18 @@ from tcsolve.device.profile import Profile
 from tcsolve.errors import warn_caller
 
 FORMAT_VERSION = 1
-Entries = dict[str, Any]  # by kind of device
+Entries = dict[str, Any]  # keyed by `Device.kind`
 _MAY_BE_ZERO = "column", "own_column", "latency", "room", "int8"
-_LEAST, _MOST = 1e-9, 1e9  # a rate or a width beyond these is no measurement, and overflows the cost model
+_LEAST, _MOST = 1e-9, 1e9  # no measurement lies outside this range, and the cost model could overflow there
 _MOST_ROOM = 0.5
 
 
 class ProfileWarning(RuntimeWarning):
-    """The profile cannot be used. That costs speed, and says nothing about the answer."""
+    """The profile cannot be used. This affects the speed of a solve, but not its accuracy."""
 
 
 class DamagedProfileError(ValueError):
-    """The file is not a profile, or one of its entries makes no sense."""
+    """The file is not a profile, or one of its entries is invalid."""
 
 
 class NewerProfileError(ValueError):
@@ -37,7 +37,7 @@ def location() -> Path:
 
 
 def read(path: Path) -> Entries:
-    """Return the entries of a profile, unchecked; none if there is no file."""
+    """Return the entries of a profile without validating them. A missing file has no entries."""
     try:
         data = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -58,19 +58,19 @@ def encode(entries: Entries) -> bytes:
 
 
 def entry_of(profile: Profile, **measured: Any) -> dict[str, Any]:
-    """Return the entry for `profile`. What else was `measured` is for people, and no solve reads it."""
+    """Return the entry for `profile`. The `measured` values are for people to read; no solve uses them."""
     return {"settings": asdict(profile), "measured": measured}
 
 
 def profile_of(entry: Any, defaults: Profile) -> Profile:
-    """Return the settings of an entry. One that it lacks keeps its default, and an unknown one is ignored."""
+    """Return the settings of an entry. A missing setting keeps its default, and an unknown one is ignored."""
     if not (isinstance(entry, dict) and isinstance(settings := entry.get("settings"), dict)):
         raise DamagedProfileError('an entry needs an object "settings"')
-    known = {f.name: _checked(f, settings[f.name]) for f in fields(Profile) if f.name in settings}
+    known = {f.name: _validated(f, settings[f.name]) for f in fields(Profile) if f.name in settings}
     return replace(defaults, **known)
 
 
-def _checked(field: Field[Any], value: Any) -> Any:
+def _validated(field: Field[Any], value: Any) -> Any:
     if field.type is bool:
         wanted, valid = "true or false", isinstance(value, bool)
     elif field.type is int:
@@ -86,9 +86,9 @@ def _checked(field: Field[Any], value: Any) -> Any:
 
 
 def saved(kind: Callable[[], str], defaults: Profile) -> Profile | None:
-    """Return the saved settings of a kind of device, or None. A profile that cannot be used is warned of.
+    """Return the saved settings for a kind of device, or None. An unusable profile causes a warning.
 
-    The `kind` is asked for only if there are entries, since finding the CPU's takes milliseconds.
+    `kind` is called only if the file has entries, because identifying the CPU takes milliseconds.
     """
     path = location()
     try:
@@ -103,5 +103,5 @@ def saved(kind: Callable[[], str], defaults: Profile) -> Profile | None:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    """One solve may ask for the settings of the CPU and of a GPU."""
+    """Warn only once, although one solve may read the settings of both the CPU and a GPU."""
     warn_caller(ProfileWarning(message))

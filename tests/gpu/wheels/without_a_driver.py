@@ -1,4 +1,4 @@
-"""How far each GPU path goes with NVIDIA's libraries and no card: `without_a_driver.py STEP`.
+"""How far each GPU path goes with NVIDIA's libraries and no GPU: `without_a_driver.py STEP`.
 
 Each step runs in a process of its own, so that no library has been loaded for it by something else.
 """
@@ -103,26 +103,26 @@ def library_calls():
     null._cuda = SimpleNamespace(get_current_stream=lambda: SimpleNamespace(ptr=0))
     null._cublas, null._cusolver = Unstarted("cuBLAS", reached), Unstarted("cuSOLVER", reached)
     null._blas = null._solver = 0
-    card = object.__new__(Cuda)
-    card.xp = SimpleNamespace(empty=empty, arange=arange)
-    card._streams = SimpleNamespace(handles=lambda: null)
-    cuda_gpu._from_zero = lambda: lambda *_: None
+    device = object.__new__(Cuda)
+    device.xp = SimpleNamespace(empty=empty, arange=arange)
+    device._streams = SimpleNamespace(handles=lambda: null)
+    cuda_gpu._zero_based_pivots = lambda: lambda *_: None
     Factored._launch = lambda *_: None
     for dtype in map(np.dtype, "fdFD"):
         a, b, c = empty((3, 16, 16), dtype)
-        card.gemm(c, a, b.T)
-        card.trsm(a, b, lower=True)
-        card.getrf(a)
-        card.potrf(a)
-        card.geqrf(a)
-        card.combine(a[:, None], card.project(a[:, None], b[:1]), c[:1], 1)
+        device.gemm(c, a, b.T)
+        device.trsm(a, b, lower=True)
+        device.getrf(a)
+        device.potrf(a)
+        device.geqrf(a)
+        device.combine(a[:, None], device.project(a[:, None], b[:1]), c[:1], 1)
         for precision in (p for p in PRECISIONS.values() if p.capability and dtype.char in "fF"):
-            operands = card.blank_a(16, 16, dtype, precision), card.blank_b(16, 16, dtype, precision)
-            card.update(c, *operands, precision)
+            operands = device.blank_a(16, 16, dtype, precision), device.blank_b(16, 16, dtype, precision)
+            device.update(c, *operands, precision)
         if dtype.char in "dD":
-            card._reduced_update(c, a, card.pack_b(b, FP64), FP64)
+            device._reduced_update(c, a, device.pack_b(b, FP64), FP64)
         for count, method in itertools.product((1, 3), ("lu", "cholesky")):
-            stack = Factored(card, empty((count, 16, 16), dtype), method, 15, 15, None)
+            stack = Factored(device, empty((count, 16, 16), dtype), method, 15, 15, None)
             stack.factor(a, b, transposed=False)
             stack.solve(stack.empty(2))
     routines = "gemm", "trsm", "geam", "getrf", "getrs", "potrf", "geqrf", "gemmStridedBatched"
@@ -183,7 +183,7 @@ def compiled(file, names, capability):
 
 
 def kernels():
-    """Each kernel compiles for the oldest and the newest cards, and stays in registers on those between."""
+    """Each kernel compiles for the oldest and the newest GPUs, and stays in registers on those between."""
     oldest = min(a for a in toolkit.binding("NVRTC").getSupportedArchs() if a >= 60)
     files = dict(instances())
     assert set(files) == {path.stem for path in (ROOT / "src").rglob("*.cu")}

@@ -1,1 +1,1 @@
-"""The host: SciPy's BLAS and LAPACK, and emulated Tensor Core formats."""
+"""The CPU as a device: SciPy's BLAS and LAPACK, and an emulation of the Tensor Core formats."""

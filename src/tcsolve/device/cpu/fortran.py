@@ -1,7 +1,7 @@
-"""SciPy's BLAS and LAPACK, called on strided views in place.
+"""Look up SciPy's BLAS and LAPACK routines, either as Python wrappers or as the Fortran routines themselves.
 
-SciPy's Python wrappers copy a view with a leading dimension. Its Cython interface exports the
-routines themselves, and `ctypes` releases the GIL while they run.
+The wrappers copy a submatrix whose leading dimension exceeds its height. The routines that SciPy exports
+to Cython work on such a view in place, and `ctypes` releases the GIL while they run.
 """
 
 import ctypes
@@ -21,10 +21,10 @@ _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetN
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-# A capsule is named by its C signature, which tells a build with 64-bit integers from the usual one.
-_WIDE = b"64" in _name_of(cython_blas.__pyx_capi__["idamax"]).partition(b"(")[0]
-INTEGER = np.int64 if _WIDE else np.int32
-C_INTEGER = ctypes.c_int64 if _WIDE else ctypes.c_int32
+# A capsule's name is the routine's C signature, which shows whether the library has 64-bit integers.
+_IS_ILP64 = b"64" in _name_of(cython_blas.__pyx_capi__["idamax"]).partition(b"(")[0]
+INTEGER = np.int64 if _IS_ILP64 else np.int32
+C_INTEGER = ctypes.c_int64 if _IS_ILP64 else ctypes.c_int32
 _constants: list[Array] = []
 
 
@@ -37,7 +37,7 @@ def exported(name: str, arguments: int) -> Any:
 
 @functools.cache
 def blas(name: str, char: str) -> Callable[..., Array]:
-    """Return SciPy's Python wrapper of a routine, which is quicker to call on small, whole arrays."""
+    """Return SciPy's Python wrapper of a routine, which has less overhead on small contiguous arrays."""
     return cast(Callable[..., Array], getattr(scipy.linalg.blas, PREFIX[char] + name))
 
 
@@ -48,7 +48,7 @@ def lapack(name: str, char: str) -> Callable[..., tuple[Array, ...]]:
 
 @functools.cache
 def scalar(value: float, dtype: DType) -> int:
-    """Return the address of a constant, which lives as long as the process."""
+    """Return the address of a constant that stays allocated until the process ends."""
     constant = np.array(value, dtype)
     _constants.append(constant)
     return constant.ctypes.data

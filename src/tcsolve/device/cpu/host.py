@@ -1,4 +1,4 @@
-"""The host, through SciPy's BLAS and LAPACK."""
+"""The CPU device. It calls SciPy's BLAS and LAPACK in place, and runs NumPy's passes on several threads."""
 
 import ctypes
 import functools
@@ -22,16 +22,17 @@ from tcsolve.device.operands import PackedB
 from tcsolve.device.profile import for_host
 from tcsolve.precision import Precision
 
-_FEW = 3  # up to this many vectors, a level-2 call for each beats one level-3 call
-_SERIAL_DOT = 8192  # OpenBLAS does a dot product of this length on one thread
-_TILE = 256  # the order of the squares in which a copy changes the memory order, within the cache
-_SWAP_ENTRIES, _LEAST_SWAP_WIDTH = 2**18, 64  # rows move through a temporary that small, in runs that long
+_FEW_VECTORS = 3  # up to this many vectors, one level-2 call per vector is faster than one level-3 call
+_SERIAL_DOT = 8192  # OpenBLAS computes a dot product of up to this length on one thread
+_TILE = 256  # a transposing copy works on square tiles of this order, which fit in cache
+# Row interchanges go through a temporary of about this many entries, and at least this many columns.
+_SWAP_ENTRIES, _LEAST_SWAP_WIDTH = 2**18, 64
 _MOST_THREADS = 16  # more threads find no more memory bandwidth
 _TILES_PER_THREAD = 8  # with fewer tiles, starting a thread costs more than it saves
 _BUFFER = 512  # entries; NumPy copies rows that are shorter than its buffer, which halves the speed
 _CORES = core_count()
-_CACHED_BYTES = 3 * 2**20 * max(2, _CORES)
-Cuts = Sequence[tuple[slice, slice]]
+_CACHED_BYTES = 3 * 2**20 * max(2, _CORES)  # the assumed size of the last-level cache
+Tiles = Sequence[tuple[slice, slice]]
 
 
 class Cpu(Device):
@@ -59,7 +60,7 @@ class Cpu(Device):
         bind(routine, dtype, *arguments)()
 
     def trsm(self, t: Array, b: Array, lower: bool, unit: bool = False) -> None:
-        if b.shape[1] > _FEW or not b.size:
+        if b.shape[1] > _FEW_VECTORS or not b.size:
             return super().trsm(t, b, lower, unit)
         by_rows, ld = describe(t)
         flags = uplo(lower, by_rows), trans(by_rows), diag(unit)
@@ -68,10 +69,10 @@ class Cpu(Device):
         return None
 
     def accumulate(self, a: Array, x: Array, out: Array, sign: int) -> None:
-        if len(x) > _FEW:
+        if len(x) > _FEW_VECTORS:
             return super().accumulate(a, x, out, sign)
         by_rows, ld = describe(a)
-        # Every vector meets a strip while the last-level cache holds it.
+        # Multiply a strip by every vector while the strip is in the last-level cache.
         for rows, columns in strips(a, _CACHED_BYTES // a.itemsize if len(x) > 1 else a.size):
             strip = a[rows, columns]
             matrix = trans(by_rows), *(strip.T if by_rows else strip).shape, float(sign), strip, ld
@@ -80,9 +81,9 @@ class Cpu(Device):
         return None
 
     def _multiply_by_strips(self, a: Array, x: Array, out: Array, sign: int, magnitude: Array | None) -> None:
-        if len(x) > _FEW or (x.dtype.kind == "c" and not is_row_major(a)):
+        if len(x) > _FEW_VECTORS or (x.dtype.kind == "c" and not is_row_major(a)):
             return super()._multiply_by_strips(a, x, out, sign, magnitude)
-        # A strip is used while it is in one core's cache, where waking BLAS's threads would not pay.
+        # Each strip fits in one core's cache, and is too small to be worth starting BLAS's threads for.
         size, x = abs(x), sign * x
         for span in spans(0, a.shape[1], _SERIAL_DOT):
             for rows, columns in strips(a[:, span], self.strip_entries):
@@ -92,7 +93,7 @@ class Cpu(Device):
                     magnitude[:, rows] += _serial_product(abs(strip), size[:, span][:, columns])
         return None
 
-    # ---- One vector and a whole array, which SciPy's own wrappers take in a fifth of the time
+    # ---- For one vector and a contiguous matrix, SciPy's wrappers take a fifth of the time of `bind`.
 
     def solve_vector(self, t: Array, b: Array, lower: bool, unit: bool) -> Array:
         """Return t⁻¹ b for a contiguous triangular t. `b` may be overwritten."""
@@ -105,9 +106,6 @@ class Cpu(Device):
         """Return a x for a contiguous a."""
         flip = not a.flags.f_contiguous
         return fortran.blas("gemv", a.dtype.char)(1, a.T if flip else a, x, trans=flip)
-
-    def _transpose(self, out: Array, a: Array) -> None:
-        self.convert(out.T, a)
 
     def getrf(self, a: Array, own: bool = False) -> Array:
         pivots = np.empty(a.shape[1], fortran.INTEGER)
@@ -132,7 +130,7 @@ class Cpu(Device):
     def geqrf(self, a: Array) -> Array:
         n = a.shape[1]
         t, work = np.empty((2, n, n), a.dtype)
-        with self._by_columns(a) as panel:  # geqrt is recursive, where geqrf would use level-2 BLAS
+        with self._by_columns(a) as panel:  # geqrt is recursive, whereas geqrf would use level-2 BLAS
             self._blas("geqrt", a.dtype, *a.shape, n, *panel, t, n, work, np.zeros(1, fortran.INTEGER))
         return t.diagonal().copy()
 
@@ -149,7 +147,7 @@ class Cpu(Device):
         else:
             left, right, alpha = emulation.to_tf32(a), emulation.to_tf32(b.data), -1.0
         # C ← C + α A B
-        if precision.name == "int8":  # the terms of a sum are integers times one power of two
+        if precision.name == "int8":  # each sum is an integer times a power of two, and exact in FP64
             exact = np.empty(c.shape)
             self.gemm(exact, left.astype(float), right.astype(float), alpha)
             c += exact
@@ -165,15 +163,15 @@ class Cpu(Device):
         factors = [] if scales is None else [scales[0][:, None], scales[1]]
         factors = [np.broadcast_to(f, a.shape) for f in factors if (f != 1).any()]
 
-        def work(cuts: Cuts) -> None:
-            for cut in cuts:
-                tile = a[cut].conj() if conjugate else a[cut]
+        def work(tiles: Tiles) -> None:
+            for where in tiles:
+                tile = a[where].conj() if conjugate else a[where]
                 if len(factors) == 2:
-                    tile = tile * factors[0][cut]
+                    tile = tile * factors[0][where]
                 if factors:
-                    np.multiply(tile, factors[-1][cut], out=out[cut], casting="same_kind")
+                    np.multiply(tile, factors[-1][where], out=out[where], casting="same_kind")
                 else:
-                    out[cut] = tile
+                    out[where] = tile
 
         if is_row_major(a) == is_row_major(out):
             _in_parallel(work, list(strips(a, self.strip_entries)))
@@ -181,22 +179,23 @@ class Cpu(Device):
             _in_parallel(work, [(i, j) for i in spans(0, len(a), _TILE) for j in spans(0, a.shape[1], _TILE)])
 
     def row_maxima(self, a: Array, weights: Array | None, out: Array) -> None:
-        def work(cuts: Cuts) -> Array:
-            most = np.zeros(len(a))
-            for rows, columns in cuts:
+        def work(tiles: Tiles) -> Array:
+            maxima = np.zeros(len(a))
+            for rows, columns in tiles:
                 tile = a[rows, columns]
-                if weights is None and a.dtype.kind == "f":  # two reads cost less than a copy of the sizes
-                    np.maximum(most[rows], np.maximum(tile.max(axis=1), -tile.min(axis=1)), out=most[rows])
-                    continue
-                size = np.maximum(abs(tile.real), abs(tile.imag)) if a.dtype.kind == "c" else abs(tile)
-                if weights is not None:
-                    size = size.astype(float, copy=False)
-                    size *= weights[columns]
-                np.maximum(most[rows], size.max(axis=1), out=most[rows])
-            return most
+                if weights is None and a.dtype.kind == "f":  # two reads cost less than forming |tile|
+                    largest = np.maximum(tile.max(axis=1), -tile.min(axis=1))
+                else:
+                    size = np.maximum(abs(tile.real), abs(tile.imag)) if a.dtype.kind == "c" else abs(tile)
+                    if weights is not None:
+                        size = size.astype(float, copy=False)
+                        size *= weights[columns]
+                    largest = size.max(axis=1)
+                np.maximum(maxima[rows], largest, out=maxima[rows])
+            return maxima
 
-        for most in _in_parallel(work, list(strips(a, self.strip_entries))):
-            np.maximum(out, most, out=out)
+        for maxima in _in_parallel(work, list(strips(a, self.strip_entries))):
+            np.maximum(out, maxima, out=out)
 
     def bandwidth(self, a: Array) -> tuple[int, int]:
         below, above = scipy.linalg.bandwidth(a)
@@ -206,7 +205,8 @@ class Cpu(Device):
         return compensated.sliced_product(a, x, scales, self.gemm)
 
     def project(self, basis: Array, w: Array) -> Array:
-        return self.xp.einsum("jcn,cn->cj", basis, w.conj()).conj()  # einsum leaves NumPy's own BLAS asleep
+        # Unlike matmul, einsum does not start the threads of NumPy's BLAS, which would compete with SciPy's.
+        return self.xp.einsum("jcn,cn->cj", basis, w.conj()).conj()
 
     def combine(self, basis: Array, h: Array, out: Array, sign: int) -> None:
         out += np.einsum("jcn,cj->cn", basis, sign * h)
@@ -259,9 +259,9 @@ def _in_parallel(work: Callable[[Sequence[Any]], T], tiles: Sequence[Any]) -> li
 
 
 def _serial_product(strip: Array, x: Array) -> Array:
-    """Return strip x for each vector. OpenBLAS would start its threads for a complex gemv of this size."""
+    """Return strip x for each vector, on one thread. OpenBLAS would use several for a complex gemv."""
     if strip.dtype.kind == "c":
-        return cast(Array, np.vecdot(x.conj()[:, None], strip))  # which conjugates x again
+        return cast(Array, np.vecdot(x.conj()[:, None], strip))  # vecdot conjugates its first argument
     return (strip @ x[..., None])[..., 0]
 
 
@@ -270,7 +270,7 @@ def _step(vector: Array) -> int:
 
 
 def net_moves(pivots: Array) -> tuple[Array, Array]:
-    """Return the rows that a sequence of swaps changes, and the row that ends up in each."""
+    """Return (targets, sources) such that a[targets] = a[sources] performs the interchanges `pivots`."""
     holds: dict[int, int] = {}
     for i, j in enumerate(pivots.tolist()):
         if i != j:

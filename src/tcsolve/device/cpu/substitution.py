@@ -1,7 +1,7 @@
-"""Substitution with one vector, whose sums are formed a block at a time.
+"""Blocked substitution for one vector, with a smaller rounding error than BLAS's trsv.
 
-BLAS's trsv adds term after term to each entry, and in a large triangle that leaves as large an error as the
-factorization does. Short sums mostly spare a reused solve its correction.
+Because trsv sums recursively, its error in a large triangle is as large as that of the factorization.
+Blocked summation reduces the error enough that a solve with kept factors seldom needs a refinement step.
 """
 
 import numpy as np
@@ -14,12 +14,15 @@ _BLOCK = 256
 
 
 class Substitution:
-    """The calls are prepared once, since that takes half as long as making them. One thread at a time."""
+    """Solves with one triangular matrix T. An instance must be used by one thread at a time.
+
+    The BLAS calls are prepared once, because preparing them takes half as long as running them.
+    """
 
     def __init__(self, t: Array, lower: bool, unit: bool) -> None:
         n, (by_rows, ld) = len(t), describe(t)
         self._x, self._sums = x, sums = np.empty(n, t.dtype), np.empty(n, t.dtype)
-        self._t = t  # which the calls point into
+        self._t = t  # keeps alive the memory that the prepared calls point to
         flags = uplo(lower, by_rows), trans(by_rows), diag(unit)
         self._calls = []
         for i in spans(0, n, _BLOCK)[:: 1 if lower else -1]:

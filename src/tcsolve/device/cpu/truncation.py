@@ -1,8 +1,9 @@
-"""A model of how the A100's Tensor Cores sum, after Khattak and Mikaitis (arXiv 2512.07004).
+"""A model of summation on the A100's Tensor Cores, after Khattak and Mikaitis (arXiv 2512.07004).
 
-One step adds a few exact products to an FP32 sum. All of these terms are aligned to the largest exponent
-e among them, where a product's is the sum of its factors'. Each loses its bits below 2ᵉ⁻²⁴, one more
-place than FP32 has. They are added exactly, and the result is cut to 24 bits. Both cuts go toward zero.
+One step adds a few exact products to an FP32 accumulator. All terms are aligned to their largest exponent e,
+where the exponent of a product is the sum of its factors' exponents. Each term is truncated below 2ᵉ⁻²⁴,
+which keeps one bit more than FP32. The terms are then added exactly, and the sum is truncated to 24 bits.
+Both truncations round toward zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,19 +14,19 @@ from tcsolve.arrays import Array
 from tcsolve.device.layout import spans
 from tcsolve.precision import Precision
 
-_PRODUCTS, _TF32_PRODUCTS = 8, 4  # in one step
-_PLACES = 24  # below the largest exponent
-_LEAST_EXPONENT = -100  # so that 2²⁴⁻ᵉ is finite in FP32. Smaller sums keep fewer bits.
-_LEADING_24_BITS = np.int64(-(2**29))  # as a mask for an FP64 number
-_TILE = 2**14  # entries of the result whose terms the cache holds
-_OF_ZERO = -1000  # an exponent that never is the largest
+_PRODUCTS, _TF32_PRODUCTS = 8, 4  # the products that one step adds
+_PLACES = 24  # the bits that a term keeps below the largest exponent
+_LEAST_EXPONENT = -100  # keeps 2²⁴⁻ᵉ finite in FP32; smaller sums keep fewer bits
+_LEADING_24_BITS = np.int64(-(2**29))  # a mask that truncates an FP64 number to 24 significant bits
+_TILE = 2**14  # entries of the result in one tile, few enough that their terms fit in cache
+_EXPONENT_OF_ZERO = -1000  # the exponent given to zero, which is never the largest
 
 
 def truncated_product(a: Array, b: Array, precision: Precision, in_parallel: Callable[..., object]) -> Array:
     """Return a b in float32, for operands already rounded to `precision`. `in_parallel` runs the tiles."""
     (m, k), n = a.shape, b.shape[1]
     if not k * float(abs(a).max()) * float(abs(b).max()) < float(np.finfo(np.float32).max):
-        return a @ b  # integers would hide NaN and overflow
+        return a @ b  # the integer arithmetic below would hide NaN and overflow
     if m > n:  # NumPy is faster along long rows
         return truncated_product(b.T, a.T, precision, in_parallel).T.copy()
     a, b = np.ascontiguousarray(a.T)[:, :, None], np.ascontiguousarray(b)[:, None, :]
@@ -43,11 +44,11 @@ def truncated_product(a: Array, b: Array, precision: Precision, in_parallel: Cal
 
 
 def _add(sums: Array, products: Array, largest: Array) -> Array:
-    """Take one step, in integers. The `products`, whose `largest` exponent is given, are overwritten."""
+    """Take one step in integer arithmetic. It overwrites `products`, whose largest exponent is `largest`."""
     exponents = np.maximum(np.maximum(largest, _exponents(sums)), _LEAST_EXPONENT)
     scale = _power_of_two(_PLACES - exponents)
     products *= scale
-    # A cast to an integer drops the fraction, toward zero.
+    # The cast to an integer truncates toward zero.
     total = (sums * scale).astype(np.int32) + products.astype(np.int32).sum(axis=0, dtype=np.int32)
     cut: Array = (total.astype(float).view(np.int64) & _LEADING_24_BITS).view(float)
     return cut.astype(np.float32) / scale
@@ -56,7 +57,7 @@ def _add(sums: Array, products: Array, largest: Array) -> Array:
 def _exponents(a: Array) -> Array:
     """Return ⌊log₂|a|⌋ of float32, from its bits."""
     exponents: Array = ((a.view(np.int32) >> 23).astype(np.int16) & 0xFF) - 127
-    exponents[a == 0] = _OF_ZERO
+    exponents[a == 0] = _EXPONENT_OF_ZERO
     return exponents
 
 

@@ -1,1 +1,1 @@
-"""An NVIDIA GPU: cuBLAS, cuSOLVER and our own kernels, through CuPy."""
+"""An NVIDIA GPU as a device: cuBLAS, cuSOLVER and tcsolve's own kernels, all called through CuPy."""

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU, through CuPy. Work goes to the caller's current stream."""
+"""The GPU device. All work is queued on the caller's current CuPy stream."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,19 +19,20 @@ from tcsolve.device.profile import for_gpu
 from tcsolve.errors import DeviceUnavailableError
 from tcsolve.precision import TINY, Precision, double, is_single
 
-_FEW = 2 * launch.VECTORS_PER_READ  # up to this many vectors, our kernels beat cuBLAS
+_FEW_VECTORS = 2 * launch.VECTORS_PER_READ  # up to this many, tcsolve's kernels are faster than cuBLAS
 _SINGLE_TO_DOUBLE_RATIO = 87  # cudaDevAttrSingleToDoublePrecisionPerfRatio, which CuPy does not name
-_BLOCKS_PER_MULTIPROCESSOR = 2048 // THREADS  # enough to fill it
-_RESERVE = 2**30  # for handles, kernels and NCCL, which are outside CuPy's pool; 1/32 of a smaller card
-_INVERTED_BYTES = 32  # of each row of an inverse, for one block of invert.cu
-# One block orthonormalizes a column, which beats ten calls up to a basis of so many vectors and entries.
+_BLOCKS_PER_MULTIPROCESSOR = 2048 // THREADS  # enough for full occupancy
+# Handles, kernels and NCCL allocate outside CuPy's pool. They are left this much, or 1/32 of a smaller GPU.
+_RESERVE = 2**30
+_INVERTED_BYTES = 32  # the bytes of each row of an inverse that one thread block of invert.cu computes
+# Up to these sizes of the basis, one fused kernel orthonormalizes faster than ten separate calls.
 _MOST_FUSED_VECTORS, _MOST_FUSED_ENTRIES = 128, 2**20
 
 
 class Cuda(Device):
     is_gpu = True
     strip_entries = 2**20
-    trusted_vectors = _FEW
+    trusted_vectors = _FEW_VECTORS
     _panel_multiple = WARP
 
     def __init__(self, index: int) -> None:
@@ -72,7 +73,7 @@ class Cuda(Device):
         return cast(Context, self.xp.cuda.Device(self.index))
 
     def free_bytes(self) -> int:
-        # What the pool holds unused is not counted, since it may be in pieces too small to serve.
+        # Unused memory in CuPy's pool is not counted, because it may be too fragmented to use.
         with self.active():
             pool = load_cupy().get_default_memory_pool()
             free, total = self.xp.cuda.runtime.memGetInfo()
@@ -92,7 +93,7 @@ class Cuda(Device):
 
     def to_device(self, array: Array) -> Array:
         if is_cupy(array) and (source := cast(CupyArray, array)).device.id != self.index:
-            with source.device:  # through the host, which needs no peer access and orders the two streams
+            with source.device:  # a copy through the host needs no peer access, and orders the two streams
                 array = source.get(order="A")
         with self.active():
             return self.xp.asarray(array)
@@ -109,16 +110,16 @@ class Cuda(Device):
             yield from upload.chunks(a, into, self._streams.stream("copy"))
 
     def overlap(self, urgent: Callable[[], T], bulk: Callable[[], None]) -> T:
-        current, beside = self.xp.cuda.get_current_stream(), self._streams.stream("panel")
-        beside.wait_event(current.record())
-        # A product may hold every multiprocessor that it was planned for until it ends.
+        current, panel_stream = self.xp.cuda.get_current_stream(), self._streams.stream("panel")
+        panel_stream.wait_event(current.record())
+        # A product keeps its multiprocessors until it ends, so some must be reserved for the panel.
         with self._streams.handles().confined_to(round((1 - self.profile.room) * self._multiprocessors)):
-            bulk()  # queued first, so that it runs even if `urgent` makes the host wait
+            bulk()  # queued first, so that it runs even while `urgent` blocks the host
         try:
-            with beside:
+            with panel_stream:
                 return urgent()
         finally:
-            current.wait_event(beside.record())
+            current.wait_event(panel_stream.record())
 
     def mark(self) -> Any:
         return self.xp.cuda.get_current_stream().record(self.xp.cuda.Event())
@@ -150,13 +151,13 @@ class Cuda(Device):
             self.trsm(t[second, second], b[second], lower, unit)
 
     def invert(self, t: Array, order: int, lower: bool, unit: bool = False) -> Array:
-        if order > launch.MOST_THREADS or not is_single(t.dtype):  # the kernel has a thread for each row
+        if order > launch.MOST_THREADS or not is_single(t.dtype):  # the kernel needs one thread per row
             return super().invert(t, order, lower, unit)
-        stack = self.empty((len(t), order), t.dtype)
+        inverses = self.empty((len(t), order), t.dtype)
         grid = ceil_div(order * t.itemsize, _INVERTED_BYTES), ceil_div(len(t), order)
         invert = self._kernel("invert", "invert_blocks", C_TYPES[t.dtype.char])
-        invert(grid, (round_up(order, WARP),), (view(stack), view(t), int(lower), int(unit)))
-        return stack
+        invert(grid, (round_up(order, WARP),), (view(inverses), view(t), int(lower), int(unit)))
+        return inverses
 
     def _transpose(self, out: Array, a: Array) -> None:
         for target, source in short_copies(out.T, a):
@@ -175,13 +176,13 @@ class Cuda(Device):
         with self._by_columns(a) as panel:
             work = self._workspace("getrf", a.dtype, *a.shape, *panel)
             self._streams.handles().solver("getrf", a.dtype, *a.shape, *panel, work, pivots, info)
-        _from_zero()(pivots, np.int32(len(a)), pivots)
+        _zero_based_pivots()(pivots, np.int32(len(a)), pivots)
         return pivots
 
     def divide_rows(
         self, a: Array, upper: Array, unit: bool, conjugate: bool, bits: int, own: bool = False
     ) -> None:
-        if own or bits:  # cuBLAS cannot round
+        if own or bits:  # cuBLAS cannot round entries during the substitution
             leaf.Division(leaf.Side(a, upper, unit, conjugate, bits)).divide(slice(0, len(upper)))
         else:
             super().divide_rows(a, upper, unit, conjugate, bits)
@@ -216,7 +217,7 @@ class Cuda(Device):
     def _pack_b(self, out: PackedB, b: Array, precision: Precision, conjugate: bool) -> None:
         compact = b if is_row_major(b) else b.T
         grid, block = launch.cover(compact.shape, self._blocks, True)
-        peaks = self.xp.empty(grid[0] * grid[1], np.float32)  # each block's largest entry
+        peaks = self.xp.empty(grid[0] * grid[1], np.float32)  # the largest entry that each thread block finds
         if precision.right_peak:
             self._kernel("cast", "peaks", C_TYPES[b.dtype.char])(grid, block, (view(compact), peaks))
         scaling = out.scalars, peaks, peaks.size, precision.right_peak, precision.left_scale
@@ -224,7 +225,7 @@ class Cuda(Device):
 
     def _reduced_update(self, c: Array, a: Array, b: PackedB, precision: Precision) -> None:
         data = b.data
-        if precision.parts and c.dtype.kind == "c":  # as one real product
+        if precision.parts and c.dtype.kind == "c":  # a packed complex product is one real product
             c, a, data = c.view(np.float32), a.view(np.uint16), data.view(np.uint16)
         for *part, _ in short_products(c, a, data):  # every part adds to c
             self._streams.handles().tensor_gemm(precision.name, column_major_product(*part), b.scalars)
@@ -244,12 +245,12 @@ class Cuda(Device):
     def to_fp64(self, a: Array) -> Array:
         if not is_single(a.dtype):
             return super().to_fp64(a)
-        return _cast_subnormals(a, self.xp.empty_like(a, double(a.dtype)))
+        return _convert_precision(a, self.xp.empty_like(a, double(a.dtype)))
 
     def to_dtype(self, a: Array, dtype: DType) -> Array:
         if is_single(a.dtype) or not is_single(dtype) or a.dtype.kind != dtype.kind:
             return super().to_dtype(a, dtype)
-        return _cast_subnormals(a, self.xp.empty(a.shape, dtype))
+        return _convert_precision(a, self.xp.empty(a.shape, dtype))
 
     def _ones(self, n: int) -> Array:
         return self.xp.broadcast_to(self.xp.ones(1), (1, n))
@@ -260,9 +261,9 @@ class Cuda(Device):
             launch.reduce("Maximum", a, x, out[None], None, sign=1)
 
     def bandwidth(self, a: Array) -> tuple[int, int]:
-        reach = self.xp.empty((2, len(a)))
-        launch.reduce("Reach", a, self._ones(a.shape[1]), reach[:1], reach[1:], OVERWRITE)
-        below, above = self.to_host(reach.max(axis=1))
+        widths = self.xp.empty((2, len(a)))
+        launch.reduce("Reach", a, self._ones(a.shape[1]), widths[:1], widths[1:], OVERWRITE)
+        below, above = self.to_host(widths.max(axis=1))
         return int(below), int(above)
 
     def multiply_exactly(self, a: Array, x: Array, scales: Array) -> tuple[Array, Array]:
@@ -279,14 +280,14 @@ class Cuda(Device):
         conjugate: bool = False,
         magnitude: Array | None = None,
     ) -> None:
-        if len(x) > _FEW or x.dtype != double(x.dtype) or not a.size:
+        if len(x) > _FEW_VECTORS or x.dtype != double(x.dtype) or not a.size:
             super().multiply(a, x, out, sign, conjugate, magnitude)
         else:
             operation = f"Product<{C_TYPES[x.dtype.char]}, {'false' if magnitude is None else 'true'}>"
             launch.reduce(operation, a, x, out, magnitude, sign, conjugate)
 
     def vector_dtype(self, factors: DType, count: int) -> DType:
-        return double(factors) if count <= _FEW else factors
+        return double(factors) if count <= _FEW_VECTORS else factors
 
     def orthonormalize(self, basis: Array, w: Array) -> Array:
         count, k, n = basis.shape
@@ -300,7 +301,7 @@ class Cuda(Device):
         j, k, n = basis.shape
         h = self.xp.empty((k, j), w.dtype)
         adjoint = "C" if w.dtype.kind == "c" else "T"
-        operands = basis, k * n, n, w, n, n  # each with its leading dimension and its stride per column
+        operands = basis, k * n, n, w, n, n  # each operand, its leading dimension and its batch stride
         self._blas("gemmStridedBatched", w.dtype, adjoint, "N", j, 1, n, 1.0, *operands, 0.0, h, j, j, k)
         return h
 
@@ -311,13 +312,13 @@ class Cuda(Device):
 
 
 @functools.cache
-def _from_zero() -> Any:
-    """Count pivots from 0, and keep them inside the panel whatever NaN did to the search."""
+def _zero_based_pivots() -> Any:
+    """Return a kernel that counts pivots from 0, and clamps them in case NaN has misled the pivot search."""
     body = "out = min(max(pivot - 1, (int)i), rows - 1)"
     return load_cupy().ElementwiseKernel("int32 pivot, int32 rows", "int32 out", body, "pivots_from_zero")
 
 
-def _cast_subnormals(a: Array, out: Array) -> Array:
+def _convert_precision(a: Array, out: Array) -> Array:
     """Convert between FP32 and FP64 and return `out`. CuPy's `astype` flushes subnormal numbers to zero."""
     convert = _widen() if is_single(a.dtype) else _narrow()
     convert(a.real, out.real)

@@ -15,11 +15,11 @@ C_TYPES = {"f": "float", "d": "double", "F": "cfloat", "D": "cdouble", "H": "uns
 OPTIONS = ("--std=c++17",)
 VECTORS_PER_READ = 4
 WARP, THREADS = 32, 256  # the kernels are written for blocks of this many threads
-ENOUGH_BLOCKS = 1024  # to keep any card busy
-MOST_THREADS = 1024  # of any block
-NULL: Any = 0  # a pointer to nothing
+ENOUGH_BLOCKS = 1024  # enough thread blocks to keep any GPU busy
+MOST_THREADS = 1024  # CUDA's limit on the threads of a block
+NULL: Any = 0  # the null pointer
 _SCAN_THREADS = 512
-_SHORTEST_PART = 4096  # of a row; a shorter one would not repay the merge
+_SHORTEST_PART = 4096  # entries; splitting a row into shorter parts saves less time than merging them takes
 _VIEW = np.dtype([("data", "u8"), ("m", "i8"), ("n", "i8"), ("down", "i8"), ("across", "i8")])
 
 
@@ -30,13 +30,13 @@ def source(file: str) -> str:
 
 @functools.cache
 def kernel(file: str, name: str, device: int) -> Any:
-    """Return one instance of a kernel template. CuPy keeps what it compiles on disk."""
+    """Return one instance of a kernel template. CuPy caches the compiled code on disk."""
     module = load_cupy().RawModule(code=source(file), options=OPTIONS, name_expressions=[name])
     return module.get_function(name)
 
 
 def index_of(a: Array) -> int:
-    """Return the number of the GPU that holds `a`."""
+    """Return the index of the GPU that holds `a`."""
     return int(cast(CupyArray, a).device.id)
 
 
@@ -45,13 +45,13 @@ def address(a: Array | None) -> int:
 
 
 def fields(a: Array) -> tuple[int, ...]:
-    """Return the members of the kernels' `View` of a matrix."""
+    """Return the members of the struct `View` (common.cuh) that describes the matrix `a`."""
     down, across = a.strides
     return address(a), *a.shape, down // a.itemsize, across // a.itemsize
 
 
 def view(a: Array | None) -> Array:
-    """Describe a matrix as a `View`, to be passed by value."""
+    """Return a matrix as a `View` argument, which a kernel takes by value. None gives a null view."""
     return np.zeros(1, _VIEW) if a is None else np.array([fields(a)], _VIEW)
 
 
@@ -60,15 +60,15 @@ def by_value(structure: bytes) -> Array:
 
 
 def compiled_count(vectors: int) -> int:
-    """The kernels are compiled for 1, 2 or 4 vectors."""
+    """Round a number of vectors up to 1, 2 or 4, the counts for which the kernels are compiled."""
     return vectors if vectors <= 2 else VECTORS_PER_READ
 
 
 def cover(shape: tuple[int, int], blocks: int, compact: bool) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Return a grid of at most `blocks` blocks, and a block, for the kernels' FOR_EACH_ENTRY.
+    """Return the grid, of at most `blocks` blocks, and the block shape for a kernel that uses FOR_EACH_ENTRY.
 
-    A block is one long row if every array is `compact` along it. Otherwise it is a tile, whose rows
-    share the cache lines of a transposed array.
+    If every array is contiguous along its rows (`compact`), a block covers one long piece of a row.
+    Otherwise a block covers a tile, so that its rows share the cache lines of a transposed array.
     """
     m, n = shape
     width = THREADS if compact and n >= THREADS else WARP
@@ -87,7 +87,7 @@ def reduce(
         vectors = x[group]
         results = view(y[group]), view(None if z is None else z[group])
         count = compiled_count(len(vectors))
-        # These blocks are those of reduce.cu.
+        # The block shapes must match those that reduce.cu assumes.
         if abs(a.strides[1]) <= abs(a.strides[0]) or is_row_major(a):
             name, block = "reduce_along", (128, 1)
             blocks = ceil_div(len(a), 2 if count > 2 else 4)
@@ -95,7 +95,7 @@ def reduce(
             name, block = "reduce_across", (WARP, THREADS // WARP)
             blocks = ceil_div(len(a), WARP)
         function = kernel("reduce", f"{name}<{operation}, {C_TYPES[a.dtype.char]}, {count}>", device)
-        # A few long rows would leave the card idle, so they are cut into parts that are merged after.
+        # A few long rows would leave most of the GPU idle, so they are split and the partial results merged.
         parts = min(ENOUGH_BLOCKS // blocks, a.shape[1] // _SHORTEST_PART)
         if parts < 2:
             function((blocks,), block, (view(a), view(vectors), *results, sign, int(conjugate)))
@@ -109,7 +109,7 @@ def reduce(
 
 
 def per_column(name: str, vectors: Array, *arguments: Any) -> None:
-    """Launch a kernel of vectors.cu, with one block for each of the `vectors`."""
+    """Launch a kernel of vectors.cu, with one thread block for each of the `vectors`."""
     threads = min(round_up(ceil_div(vectors.shape[1], 8), WARP), MOST_THREADS)
     function = kernel("vectors", f"{name}<{C_TYPES[vectors.dtype.char]}>", index_of(vectors))
     function((len(vectors),), (threads,), arguments)

@@ -1,4 +1,4 @@
-"""Launch the kernels of window.cu and divide.cu: a diagonal leaf, and the entries below and beside it."""
+"""Launch the kernels for a leaf: factor its diagonal block, solve for L21 and U12, and interchange rows."""
 
 import struct
 from collections.abc import Sequence
@@ -10,38 +10,38 @@ from tcsolve.arrays import Array, DType
 from tcsolve.device.cuda import launch
 from tcsolve.device.cuda.launch import C_TYPES, THREADS, address, fields, view
 from tcsolve.device.layout import ceil_div
-from tcsolve.precision import FP32, Precision, most_spread
+from tcsolve.precision import FP32, Precision, max_pivot_ratio
 
 Kind = Literal["PIVOTED", "UNPIVOTED", "CHOLESKY"]
-# These are the constants of the kernels.
-WINDOW = 256  # rows, among which the pivots of a leaf are found
-WIDEST_LEAF = 128  # real columns
+# These constants must match those of window.cu and divide.cu.
+WINDOW = 256  # the pivots of a leaf are sought among this many rows
+WIDEST_LEAF = 128  # columns of real entries
 _WINDOW_THREADS, _VECTORS, _MOST_TARGETS = 512, 64, 5
 _TARGET, _SIDE = struct.Struct("6q4id"), struct.Struct("10q2i3f2q")
 _PLAIN, _HALF, _BRAIN = range(3)
 
 
 def widest(dtype: DType) -> int:
-    """Return how many columns of FP32 factors the kernels take at once: 128, or 64 complex ones."""
+    """Return the widest leaf that the kernels can factor: 128 real or 64 complex columns."""
     return WIDEST_LEAF // 2 if dtype.kind == "c" else WIDEST_LEAF
 
 
 def factor_window(a: Array, kind: Kind, span: slice, pivots: Array | None = None) -> None:
-    """Factor the diagonal leaf `span` of `a`. LU needs a row-major matrix; Cholesky takes the lower triangle.
+    """Factor the diagonal leaf `span` of `a`. LU needs a row-major matrix; Cholesky uses the lower triangle.
 
-    With a search, the rows of the leaf end up where its pivots were, and `pivots[span]` gets the swaps that
-    bring them to the diagonal.
+    With pivoting, each row of L11 and U11 overwrites the row from which its pivot came.
+    `pivots[span]` receives the interchanges that move those rows to the diagonal.
     """
     kernel = launch.kernel("window", f"factor_window<{C_TYPES[a.dtype.char]}, {kind}>", launch.index_of(a))
     kernel((1,), (_WINDOW_THREADS,), (view(a), span.start, span.stop - span.start, address(pivots)))
 
 
 class Target(NamedTuple):
-    """An array that receives the results of a division, with a row for each vector.
+    """An array that receives the results of a `Division`, with one row for each vector.
 
-    With a format that is packed, it gets them times `scale`, as `operands` lays out an A or a B.
-    The parts of an entry lie `apart` entries from each other. That is the width of a leaf if the array
-    goes `by_leaves`, with all parts of one leaf before the next.
+    In a packed format the results are multiplied by `scale` and laid out as an operand A, or B if `is_b`.
+    The parts of an entry lie `apart` entries from each other. With `by_leaves`, all parts of one leaf
+    precede those of the next leaf, and `apart` is the width of a leaf.
     """
 
     array: Array
@@ -55,7 +55,7 @@ class Target(NamedTuple):
     def pack(self) -> bytes:
         data, _, _, vector, entry = fields(self.array)
         parts = self.precision.parts
-        turn = entry if self.is_b and parts and self.array.itemsize == 4 else 0  # a complex word
+        turn = entry if self.is_b and parts and self.array.itemsize == 4 else 0  # from a complex row to i·row
         entry += turn
         strides = vector, entry, entry * max(0, parts - 1) * self.by_leaves, entry * self.apart, turn
         encoding = _PLAIN if not parts else _BRAIN if self.precision.name == "bf16" else _HALF
@@ -64,10 +64,10 @@ class Target(NamedTuple):
 
 
 class Side(NamedTuple):
-    """The rows of `x`, which are to be divided by the upper triangle of `t` or by its conjugate.
+    """The triangular solve x ← x T⁻¹, where T is the upper triangle of `t` or its conjugate.
 
-    Each result is rounded to so many `bits`, if any, with a constant spacing below `least`. It overwrites
-    its entry of `x`, and goes to the `targets` too. `peak` rises to the largest size of a result.
+    If `bits` is nonzero, each result is rounded to that many bits, with gradual underflow below `least`.
+    The results are also written to the `targets`, and `peak` is raised to their largest magnitude.
     """
 
     x: Array
@@ -82,14 +82,14 @@ class Side(NamedTuple):
     def pack(self) -> bytes:
         targets = [target.pack() for target in (Target(self.x), *self.targets)]
         coarseness = 1.5 * 2.0 ** (24 - self.bits) if self.bits else 0.0
-        rounding = coarseness, self.least, most_spread(self.bits, self.conjugate)
+        rounding = coarseness, self.least, max_pivot_ratio(self.bits, self.conjugate)
         options = self.unit, self.conjugate, *rounding, address(self.peak), len(targets)
         head = _SIDE.pack(*fields(self.x), *fields(self.t), *options)
         return head + b"".join(targets).ljust(_MOST_TARGETS * _TARGET.size, b"\0")
 
 
 class Division:
-    """One or two sides, which are divided a leaf at a time. Their arrays have to outlive the calls."""
+    """One or two triangular solves that advance a leaf at a time. Their arrays must outlive the calls."""
 
     def __init__(self, *sides: Side) -> None:
         x = sides[0].x

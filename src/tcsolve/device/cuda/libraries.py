@@ -1,8 +1,8 @@
-"""cuBLAS and cuSOLVER, through handles of our own.
+"""Call cuBLAS and cuSOLVER through handles that belong to tcsolve.
 
-The math mode of CuPy's shared handles, and `CUPY_TF32`, belong to the user: they neither reach these
-handles nor are changed. Each thread has one set per device for its current stream and one for the
-look-ahead stream, since cuBLAS repeats its bits across concurrent streams only with a handle each.
+The math mode of CuPy's shared handles and `CUPY_TF32` belong to the user. They do not affect these handles,
+and tcsolve does not change them. Each thread has, per device, one set of handles for its current stream and
+one for the look-ahead stream, because cuBLAS is reproducible only if concurrent streams do not share one.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from tcsolve.device.cuda.toolkit import binding, unbound
 from tcsolve.device.discovery import load_cupy
 from tcsolve.device.operands import Gemm
 
-# The enumerators that stand for Fortran's letters, by routine and position.
+# CUDA's enumerators for Fortran's letter flags, by routine and by position among the flags.
 _OPERATION = {"N": 0, "T": 1, "C": 2}
 _FILL = {"L": 0, "U": 1}
 _FLAGS = {"trsm": ({"L": 0, "R": 1}, _FILL, _OPERATION, {"N": 0, "U": 1}), "potrf": (_FILL,)}
@@ -44,23 +44,23 @@ def _translate(routine: str, dtype: DType, arguments: tuple[Any, ...]) -> list[i
 
 
 class Handles:
-    """A cuBLAS and a cuSOLVER handle. Calls take Fortran's arguments, and run on the current stream."""
+    """A cuBLAS and a cuSOLVER handle. Calls take Fortran's argument lists and run on the current stream."""
 
     def __init__(self) -> None:
         self._cuda = load_cupy().cuda
         self._cublas, self._cusolver = binding("cuBLAS"), binding("cuSOLVER")
         self._blas, self._solver = self._cublas.create(), self._cusolver.create()
         for destroy, handle in (self._cublas.destroy, self._blas), (self._cusolver.destroy, self._solver):
-            weakref.finalize(self, destroy, handle).atexit = False  # the context may be gone by then
+            weakref.finalize(self, destroy, handle).atexit = False  # CUDA may be shut down by then
 
-    def _ready(self, scalars: int) -> int:
+    def _blas_handle(self, scalars: int) -> int:
         self._cublas.setStream(self._blas, self._cuda.get_current_stream().ptr)
         self._cublas.setPointerMode(self._blas, scalars)
         return int(self._blas)
 
     def blas(self, routine: str, dtype: DType, *arguments: Any) -> None:
         function = getattr(self._cublas, PREFIX[dtype.char] + routine)
-        function(self._ready(_HOST_SCALARS), *_translate(routine, dtype, arguments))
+        function(self._blas_handle(_HOST_SCALARS), *_translate(routine, dtype, arguments))
 
     def solver(self, routine: str, dtype: DType, *arguments: Any) -> Any:
         self._cusolver.setStream(self._solver, self._cuda.get_current_stream().ptr)
@@ -69,16 +69,16 @@ class Handles:
 
     @contextmanager
     def confined_to(self, multiprocessors: int) -> Iterator[None]:
-        """Have cuBLAS choose its kernels as if the card had only so many. A refusal costs only speed."""
+        """Have cuBLAS plan for only this many multiprocessors. If it refuses, only speed is lost."""
         set_target, handle = unbound("cublasSetSmCountTarget"), ctypes.c_void_p(self._blas)
         set_target(handle, multiprocessors)
         try:
             yield
         finally:
-            set_target(handle, 0)  # the whole card
+            set_target(handle, 0)  # 0 restores the whole GPU
 
     def tensor_gemm(self, name: str, product: Gemm, scalars: Array) -> None:
-        """C ← alpha A B + C on Tensor Cores, for operands in the format `name`; "fp64" goes by INT8."""
+        """C ← alpha A B + C on Tensor Cores, for operands in the format `name`. INT8 emulates "fp64"."""
         flags_and_sizes, (a, lda), (b, ldb), (c, ldc) = product
         output = _DATA_TYPES[c.dtype.char]
         if name in _COMPUTE_UNPACKED:
@@ -89,11 +89,13 @@ class Handles:
             alpha = cast(CupyArray, scalars).data.ptr
             beta = alpha + scalars.itemsize
         arguments = *flags_and_sizes, alpha, a, inputs, lda, b, inputs, ldb, beta, c, output, ldc, compute
-        self._cublas.gemmEx(self._ready(mode), *_translate("gemm", c.dtype, arguments), _DEFAULT_ALGORITHM)
+        self._cublas.gemmEx(
+            self._blas_handle(mode), *_translate("gemm", c.dtype, arguments), _DEFAULT_ALGORITHM
+        )
 
 
 class ThreadStreams(threading.local):
-    """One thread's streams and handles on one device, made when first used."""
+    """One thread's streams and handles on one device, each created on first use."""
 
     def __init__(self) -> None:
         self._streams: dict[str, Any] = {}
@@ -106,7 +108,7 @@ class ThreadStreams(threading.local):
         return self._streams[purpose]
 
     def handles(self) -> Handles:
-        beside = load_cupy().cuda.get_current_stream() is self._streams.get("panel")
-        if beside not in self._handles:
-            self._handles[beside] = Handles()
-        return self._handles[beside]
+        is_panel = load_cupy().cuda.get_current_stream() is self._streams.get("panel")
+        if is_panel not in self._handles:
+            self._handles[is_panel] = Handles()
+        return self._handles[is_panel]

@@ -1,7 +1,7 @@
-"""Cut BLAS calls so that no operand spans 2³¹ entries.
+"""Split BLAS calls so that no operand spans 2³¹ entries.
 
-cuBLAS takes 32-bit sizes, and does not promise that it computes its offsets in 64 bits. An FP32 matrix
-passes that span at order 46,341.
+cuBLAS takes 32-bit sizes, and does not promise to compute its offsets in 64 bits. A square matrix
+exceeds that span from order 46,341.
 """
 
 from collections.abc import Iterator
@@ -13,18 +13,18 @@ LONGEST_SPAN = 2**31 - 1
 
 
 def long_axis(a: Array) -> int | None:
-    """Return the axis along which the view `a` has to be cut, or None if it is short enough."""
+    """Return the axis along which the view `a` must be split, or None if its span is short enough."""
     (m, n), (down, across) = a.shape, a.strides
     if max(m * down, n * across) <= LONGEST_SPAN * a.itemsize:
         return None
     axis = 0 if m * down >= n * across else 1
-    if a.shape[axis] == 1:  # its stride is never used, or is the other axis's length
+    if a.shape[axis] == 1:  # this stride is either unused or equal to the length of the other axis
         return None
     return axis
 
 
 def halves(n: int) -> tuple[slice, slice]:
-    """Split near the middle, and so that both parts stay aligned if they can."""
+    """Split range(n) near the middle, at an aligned index if n is large enough."""
     middle = round_up(n // 2, ALIGNMENT) if n > ALIGNMENT else n // 2
     return slice(0, middle), slice(middle, n)
 
@@ -32,7 +32,7 @@ def halves(n: int) -> tuple[slice, slice]:
 def short_products(
     c: Array, a: Array, b: Array, adds: bool = False
 ) -> Iterator[tuple[Array, Array, Array, bool]]:
-    """Yield the product c = a b in parts, each with whether it `adds` to a part of c that came before."""
+    """Yield the product c = a b as smaller products. Each has a flag: whether it adds to an earlier one."""
     cut_c, cut_a, cut_b = long_axis(c), long_axis(a), long_axis(b)
     if cut_c == 0 or cut_a == 0:
         for rows in halves(c.shape[0]):
@@ -49,7 +49,7 @@ def short_products(
 
 
 def short_copies(out: Array, a: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield the copy out = a in parts."""
+    """Yield the copy out ← a as pairs (target, source) whose spans are short enough."""
     axis = long_axis(a) if long_axis(out) is None else long_axis(out)
     if axis is None:
         yield out, a

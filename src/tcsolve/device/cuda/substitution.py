@@ -1,4 +1,4 @@
-"""Launch the kernel of substitute.cu, which applies both triangles of a factorization to a few vectors."""
+"""Launch the kernel of substitute.cu, which solves with both triangular factors for a few vectors."""
 
 import struct
 from typing import NamedTuple
@@ -11,15 +11,15 @@ from tcsolve.device.cuda.launch import C_TYPES, THREADS, address, fields, view
 from tcsolve.device.discovery import load_cupy
 from tcsolve.device.layout import ceil_div, spans
 
-_STRIP = 32  # rows for each block, as in substitute.cu
+_STRIP = 32  # rows per thread block, as in substitute.cu
 _TRIANGLE = struct.Struct("13qd")
 
 
 class Sweep(NamedTuple):
-    """The `lower` or upper triangle of t / scale, or its `adjoint`. t holds FP32 numbers or FP16 words.
+    """One triangular solve, with the `lower` or upper triangle of t / scale, or with its `adjoint`.
 
-    `inverses` are those of its diagonal blocks, one below the other, whose order is a multiple of 32
-    unless there is only one.
+    `t` holds FP32 numbers or FP16 words. `inverses` holds the inverses of the diagonal blocks as one block
+    column. The order of the blocks must be a multiple of 32, unless there is only one block.
     """
 
     t: Array
@@ -37,7 +37,7 @@ class Sweep(NamedTuple):
 
 
 def substitute(first: Sweep, second: Sweep, b: Array, gather: Array | None, scatter: Array | None) -> Array:
-    """Return x with x[:, scatter] = T₂⁻¹ T₁⁻¹ b[:, gather], for FP64 vectors. Either list may be None."""
+    """Return x with x[:, scatter] = T₂⁻¹ T₁⁻¹ b[:, gather] for FP64 vectors. None means no permutation."""
     cupy, n = load_cupy(), b.shape[1]
     x: Array = cupy.empty(b.shape, b.dtype)
     triangles, blocks = launch.by_value(first.pack() + second.pack()), 2 * ceil_div(n, _STRIP)

@@ -1,4 +1,4 @@
-"""NVIDIA's libraries: how they are loaded, their versions, and the defects known in those versions."""
+"""Load NVIDIA's libraries, find their versions, and list the defects known in those versions."""
 
 import ctypes
 import functools
@@ -8,7 +8,6 @@ from tcsolve.device.discovery import load_cupy
 from tcsolve.errors import DeviceUnavailableError
 
 Version = tuple[int, ...]
-_MODULES = {"cuBLAS": "cublas", "cuSOLVER": "cusolver", "NVRTC": "nvrtc", "NCCL": "nccl"}
 _LOADING_ERRORS = ImportError, OSError, RuntimeError
 
 
@@ -22,27 +21,27 @@ def _missing(library: str, error: Exception) -> DeviceUnavailableError:
 
 @functools.cache
 def binding(library: str) -> Any:
-    """Return CuPy's binding of a library.
+    """Return CuPy's binding of "cuBLAS", "cuSOLVER", "NVRTC" or "NCCL".
 
-    CuPy looks for the shared library in NVIDIA's wheels only when the binding is asked for as an
-    attribute of its package. Importing the binding's module would skip that search.
+    CuPy searches NVIDIA's wheels for the shared library only when the binding is accessed as an attribute
+    of its package. Importing the binding's module directly would skip that search.
     """
     package = load_cupy("cupy_backends.cuda.libs")
     try:
-        return getattr(package, _MODULES[library])
+        return getattr(package, library.lower())
     except _LOADING_ERRORS as error:
         raise _missing(library, error) from error
 
 
 @functools.cache
 def unbound(routine: str) -> Any:
-    """Return a routine of cuBLAS that CuPy does not bind, from the library that CuPy has loaded."""
+    """Return a cuBLAS routine for which CuPy has no binding, from the library that CuPy has loaded."""
     binding("cuBLAS")
     loaded = load_cupy("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
     return getattr(ctypes.CDLL(loaded.abs_path), routine)
 
 
-def _digits(number: int) -> Version:
+def _decode_version(number: int) -> Version:
     return number // 10000, number // 100 % 100, number % 100
 
 
@@ -53,11 +52,11 @@ def version(library: str) -> Version:
     try:
         match library:
             case "cuBLAS":
-                return _digits(module.getVersion(0))  # the manual allows a null handle
+                return _decode_version(module.getVersion(0))  # NVIDIA's manual allows a null handle
             case "cuSOLVER":
                 return tuple(module.getProperty(part) for part in range(3))  # major, minor, patch
             case "NCCL":
-                return _digits(module.get_version())
+                return _decode_version(module.get_version())
             case _:
                 return tuple(module.getVersion())
     except _LOADING_ERRORS as error:  # NVRTC is loaded by its first call
@@ -69,7 +68,7 @@ def dotted(version: Version) -> str:
 
 
 def require_toolkit(capability: int) -> None:
-    """Raise, naming the missing piece, unless a card of this compute capability can factor."""
+    """Raise DeviceUnavailableError if a library is missing or cannot compile for this compute capability."""
     for library in ("NVRTC", "cuBLAS", "cuSOLVER"):
         version(library)
     if capability < min(binding("NVRTC").getSupportedArchs()):
@@ -80,30 +79,30 @@ def require_toolkit(capability: int) -> None:
 
 
 def has_int8_fp64(capability: int) -> bool:
-    """Whether cuBLAS can form FP64 products on INT8 Tensor Cores, which came with CUDA 13.0 update 2."""
+    """Whether cuBLAS can compute FP64 products on INT8 Tensor Cores. It can from CUDA 13.0 update 2."""
     return capability >= 80 and version("cuBLAS") >= (13, 1, 0)
 
 
 class KnownDefect(NamedTuple):
-    """A fault of `library` from version `first` until it was `mended`, on some compute capabilities."""
+    """A fault of `library` on some compute capabilities, from version `first` and before version `fixed`."""
 
     library: str
     first: Version
-    mended: Version
+    fixed: Version
     capabilities: range
     fault: str
     consequence: str
 
     def __str__(self) -> str:
         return (
-            f"{self.library} {dotted(version(self.library))}: {self.fault} (mended in "
-            f"{dotted(self.mended)}). {self.consequence}"
+            f"{self.library} {dotted(version(self.library))}: {self.fault} (fixed in "
+            f"{dotted(self.fixed)}). {self.consequence}"
         )
 
 
-# Libraries have version numbers of their own, so the comments give the CUDA release.
+# Each library has its own version numbers, so the comments give the corresponding CUDA release.
 _EVERY_GPU = range(1000)
-# Mended in CUDA 13.2.
+# Fixed in CUDA 13.2.
 WRONG_BESIDE_A_KERNEL = KnownDefect(
     "cuBLAS", (), (13, 3, 0), range(100, 110),
     "a product can be wrong while another kernel runs",
@@ -117,7 +116,7 @@ _DEFECTS = (
         "a split-K product can be wrong",
         "That can slow a solve, but residuals are confirmed without cuBLAS.",
     ),
-    # Mended in CUDA 13.4, and in its update 1.
+    # The next two were fixed in CUDA 13.4 and 13.4 update 1, respectively.
     KnownDefect(
         "cuSOLVER", (), (12, 3, 2), _EVERY_GPU,
         "Xgetrf can drop a NaN",
@@ -132,9 +131,9 @@ _DEFECTS = (
 
 
 def defects(capability: int) -> list[KnownDefect]:
-    """Return the known defects of the installed libraries on a card of this compute capability."""
+    """Return the known defects of the installed libraries on a GPU of this compute capability."""
     return [
         defect
         for defect in _DEFECTS
-        if capability in defect.capabilities and defect.first <= version(defect.library) < defect.mended
+        if capability in defect.capabilities and defect.first <= version(defect.library) < defect.fixed
     ]

@@ -1,4 +1,4 @@
-"""Move a host matrix to a GPU in pinned chunks, each copied while the one before it is used."""
+"""Upload a host matrix in chunks through pinned memory, so that copying overlaps with computing."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -13,14 +13,14 @@ from tcsolve.device.base import Piece
 from tcsolve.device.discovery import core_count, load_cupy
 from tcsolve.device.layout import is_row_major, spans
 
-_CHUNKS = 32  # enough that the first, which nothing hides, is a small part of the whole
-_LEAST_BYTES, _MOST_BYTES = 2**16, 2**26  # a chunk has to repay its launches, and pinned memory is scarce
-_BYTES_PER_THREAD = 2**20  # a smaller part of a chunk does not repay waking a thread
-_ROWS_PER_THREAD = 4  # with fewer, whole rows would make the parts too unequal
+_CHUNKS = 32  # the copy of the first chunk overlaps with nothing, so it should be a small fraction
+_LEAST_BYTES, _MOST_BYTES = 2**16, 2**26  # a chunk must amortize its launches, but pinned memory is scarce
+_BYTES_PER_THREAD = 2**20  # for fewer bytes, waking a thread costs more than it saves
+_ROWS_PER_THREAD = 4  # with fewer rows per thread, a chunk is divided by columns to balance the load
 
 
 def pinned(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Return an uninitialised array in page-locked host memory."""
+    """Return an uninitialized array in page-locked host memory."""
     count = math.prod(shape)
     memory = load_cupy().cuda.alloc_pinned_memory(max(1, count) * dtype.itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
@@ -31,20 +31,20 @@ def chunk_bytes(total: int) -> int:
 
 
 def staging_shape(a: Array) -> tuple[int, int, int]:
-    """Return the shape of two buffers that each hold a chunk of whole rows of `a`."""
+    """Return the shape of a pair of buffers, each of which holds a chunk of whole rows of `a`."""
     m, n = a.shape
     return 2, min(m, max(1, chunk_bytes(a.nbytes) // (n * a.itemsize))), n
 
 
 def staged(a: Array, staging: Array) -> Generator[tuple[slice, Array], None, None]:
-    """Copy the chunks of `a` into the two buffers of `staging` in turn, and yield the rows and copy of each.
+    """Copy the chunks of `a` into the two buffers of `staging` in turn; yield each chunk's rows and buffer.
 
-    One core cannot feed the link, so all that the process may use take part, however few BLAS is given.
-    No thread writes while this is suspended, and an exception waits for them all. Should a second interrupt
-    cut that wait short, their views still keep the memory from returning to its pool.
+    One core cannot saturate the link to the GPU, so all available cores copy, whatever BLAS's thread limit.
+    No thread writes while the generator is suspended, and an exception propagates only after all have ended.
+    If a second interrupt cuts that wait short, the threads' views keep the pinned memory allocated.
     """
     cores = core_count()
-    with ThreadPoolExecutor(max(1, cores - 1), "tcsolve-upload") as pool:  # it starts threads on demand
+    with ThreadPoolExecutor(max(1, cores - 1), "tcsolve-upload") as pool:  # threads start on demand
         for number, rows in enumerate(spans(0, len(a), staging.shape[1])):
             chunk = staging[number % 2, : rows.stop - rows.start]
             count = max(1, min(cores, chunk.nbytes // _BYTES_PER_THREAD))
@@ -58,9 +58,10 @@ def staged(a: Array, staging: Array) -> Generator[tuple[slice, Array], None, Non
 
 
 def chunks(a: Array, into: Array | None, copier: Any) -> Iterator[Piece]:
-    """Yield pieces of `a` that are ready on the current stream, copied on the stream `copier`.
+    """Upload `a` on the stream `copier`, and yield each piece once the current stream may use it.
 
-    Without `into`, which is contiguous, a piece lasts until the next one is asked for.
+    The pieces are parts of `into`, which must be contiguous. Without `into`, a piece is valid only until
+    the next one is requested.
     """
     layout = a if into is None else into
     if not is_row_major(layout) and abs(layout.strides[0]) < abs(layout.strides[1]):
@@ -71,7 +72,7 @@ def chunks(a: Array, into: Array | None, copier: Any) -> Iterator[Piece]:
     staging = pinned(staging_shape(a), a.dtype)
     target = load_cupy().empty(staging.shape, a.dtype) if into is None else into
     copied: list[Any] = [None, None]
-    used = [current.record()] * 2  # the pool may have handed out memory that this stream still reads
+    used = [current.record()] * 2  # the pool may have returned memory that this stream is still reading
     try:
         with closing(staged(a, staging)) as filled:
             for number, (rows, chunk) in enumerate(filled):
@@ -85,6 +86,6 @@ def chunks(a: Array, into: Array | None, copier: Any) -> Iterator[Piece]:
                 if into is None:
                     used[slot] = current.record()
                 if copied[1 - slot] is not None and rows.stop < len(a):
-                    copied[1 - slot].synchronize()  # its buffer is the next to be filled
+                    copied[1 - slot].synchronize()  # that chunk's buffer is filled next
     finally:
-        copier.synchronize()  # before the pinned memory returns to its pool
+        copier.synchronize()  # the copies must end before the pinned memory returns to its pool

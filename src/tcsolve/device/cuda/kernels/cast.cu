@@ -1,6 +1,6 @@
-// Scaling, casting and packing. Blocks have 256 threads.
+// Scale, convert and pack matrices. Every kernel needs blocks of 256 threads.
 
-// out = diag(rows) a diag(columns); the scales may be null.
+// out = diag(rows) a diag(columns). Null scales mean no scaling.
 template <class Out, class In>
 __global__ void convert(View<Out> out, View<const In> a, const double* rows, const double* columns,
                         i64 conjugate) {
@@ -10,7 +10,7 @@ __global__ void convert(View<Out> out, View<const In> a, const double* rows, con
     }
 }
 
-// The largest of one value per thread, in every thread.
+// Return the maximum of `value` over the block, to every thread.
 __device__ inline float block_maximum(float value) {
     __shared__ float values[256], groups[16];
     const int t = threadIdx.y * blockDim.x + threadIdx.x;
@@ -25,7 +25,7 @@ __device__ inline float block_maximum(float value) {
     return value;
 }
 
-// Each block's largest entry. `pack_right` finishes the reduction, which saves a launch.
+// Find the largest entry that each block visits. `pack_right` finishes the reduction, which saves a launch.
 template <class T> __global__ void peaks(View<const T> a, float* out) {
     float most = 0;
     FOR_EACH_ENTRY(i, j, a.m, a.n) most = larger(most, extent(a(i, j)));
@@ -33,7 +33,7 @@ template <class T> __global__ void peaks(View<const T> a, float* out) {
     if (threadIdx.x + threadIdx.y == 0) out[blockIdx.y * gridDim.x + blockIdx.x] = most;
 }
 
-// out = [low high high], or just [high].
+// Pack the operand A: out = [low high high], or [high] in a format of one part.
 template <class Format, int PARTS, class T>
 __global__ void pack_left(View<Word<T>> out, View<const T> a, double scale, i64 conjugate) {
     FOR_EACH_ENTRY(i, j, a.m, a.n) {
@@ -44,7 +44,7 @@ __global__ void pack_left(View<Word<T>> out, View<const T> a, double scale, i64 
     }
 }
 
-// out = [high; low; high], or just [high], scaled so that the largest entry lies just below 2^peak.
+// Pack the operand B: out = [high; low; high], or [high], scaled so that max|B| is just below 2^peak.
 // `scalars` receives the alpha that undoes both operands' scales, and beta = 1.
 template <class Format, int PARTS, class T>
 __global__ void pack_right(View<Word<T>> out, View<const T> a, float* scalars, const float* peaks, i64 count,

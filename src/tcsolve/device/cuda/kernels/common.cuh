@@ -1,9 +1,9 @@
-// What all kernels share. Nothing is included, so that NVRTC needs no toolkit headers.
+// Definitions that all kernels share. There is no #include, so that NVRTC needs no toolkit headers.
 
 typedef long long i64;
 
 #if __CUDA_ARCH__ >= 700
-#define IN_PLACE const __grid_constant__  // a parameter that is indexed where it is, with no copy for each thread
+#define IN_PLACE const __grid_constant__  // a parameter that is indexed in place, without a copy per thread
 #else
 #define IN_PLACE const
 #define __nanosleep(time)
@@ -25,7 +25,7 @@ template <class R> __device__ inline cdouble widen(Complex<R> a) { return {widen
 template <class R> __device__ inline void store(R& out, double a) { out = (R)a; }
 template <class R> __device__ inline void store(Complex<R>& out, cdouble a) { out = {(R)a.re, (R)a.im}; }
 
-// A real number as a T. NVRTC 13.0 can leave the imaginary part of T{a} undefined.
+// Convert a real number to T. NVRTC 13.0 can leave the imaginary part of T{a} undefined.
 template <class T, class R> __device__ inline T from_real(R a) {
     if constexpr (sizeof(T) == sizeof(R)) return a;
     else return {a, 0};
@@ -42,7 +42,7 @@ __device__ inline cdouble operator*(cdouble a, cdouble b) {
     return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
 }
 
-// The arithmetic of factors in FP32, for real and complex entries alike. `less_product` is c − a b.
+// FP32 arithmetic on real or complex entries of the factors. `less_product` returns c − a b.
 __device__ inline float product(float a, float b) { return a * b; }
 __device__ inline cfloat product(cfloat a, cfloat b) {
     return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
@@ -70,28 +70,29 @@ __device__ inline unsigned warp_maximum(unsigned key) {
 __device__ inline float size_of(float a) { return fabsf(a); }
 __device__ inline float size_of(cfloat a) { return fabsf(a.re) + fabsf(a.im); }
 
-// In a sparse matrix, a column is often zero in the rows at hand, and then there is nothing to eliminate.
+// The reciprocal of a pivot, or zero for a zero pivot, which gives zero multipliers. In a sparse matrix
+// a column is often zero in all candidate rows, and then there is nothing to eliminate.
 template <class T> __device__ inline T inverse_of(T pivot) { return size_of(pivot) < 0x1p-126f ? T{} : reciprocal(pivot); }
 
-// N entries that are aligned, so that they move together, or 16 bytes at a time.
+// N entries, aligned so that they are loaded and stored together, up to 16 bytes at a time.
 template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Run {
     T entries[N];
     __device__ T& operator[](int j) { return entries[j]; }
     __device__ const T& operator[](int j) const { return entries[j]; }
 };
 
-// The larger of two numbers, where NaN wins.
+// The larger of two numbers. NaN propagates.
 template <class R> __device__ inline R larger(R a, R b) { return a > b || a != a ? a : b; }
 
-// The larger of the parts of a number: a size that cannot overflow.
+// max(|Re a|, |Im a|), a magnitude that cannot overflow.
 template <class R> __device__ inline R extent(R a) { return a < 0 ? -a : a; }
 template <class R> __device__ inline R extent(Complex<R> a) { return larger(extent(a.re), extent(a.im)); }
 
 __device__ inline double modulus(double a) { return fabs(a); }
 
-// |a| to 21 bits, which is plenty for the denominator of a backward error. On a card with few FP64
-// units, hypot would take several times as long as reading a. So the exponent is taken out of the bits,
-// and the root is formed in FP32. At the two ends of the range this gives the larger part, or NaN.
+// |a| to 21 bits, which suffices for the denominator of a backward error. On a GPU with few FP64 units,
+// hypot would take several times as long as reading a. So the exponent is removed from the bits, and the
+// square root is taken in FP32. Near underflow and overflow the result is max(|Re a|, |Im a|), or NaN.
 __device__ inline double modulus(cdouble a) {
     constexpr i64 NO_SIGN = 0x7FFFFFFFFFFFFFFF;
     const i64 re = __double_as_longlong(a.re) & NO_SIGN, im = __double_as_longlong(a.im) & NO_SIGN;
@@ -103,7 +104,7 @@ __device__ inline double modulus(cdouble a) {
     return __longlong_as_double((__float_as_int(sqrtf(p * p + q * q)) + shift) << 29);
 }
 
-// ---- Entries of 16 bits. A `Word<T>` holds one for a real T, and two for a complex one.
+// ---- 16-bit formats. A `Word<T>` holds one 16-bit number for a real T, and two for a complex T.
 
 template <class T> struct WordOf { typedef unsigned short Type; };
 template <> struct WordOf<cfloat> { typedef unsigned Type; };
@@ -130,7 +131,7 @@ struct Brain {
     static __device__ float decode(unsigned short word) { return __uint_as_float((unsigned)word << 16); }
 };
 
-// scale * a = high + low, as one word each for a real number and two for a complex one.
+// Split scale * a into high + low, each rounded to the 16-bit format.
 template <class Format>
 __device__ inline void split(float a, float scale, unsigned short& high, unsigned short& low) {
     high = Format::encode(a * scale);
@@ -150,16 +151,16 @@ __device__ inline cfloat times_i(cfloat a) { return {-a.im, a.re}; }
 
 // ---- Matrices
 
-template <class T> constexpr int LEAF = 512 / sizeof(T);  // the most columns of one in window.cu and divide.cu
+template <class T> constexpr int LEAF = 512 / sizeof(T);  // the widest leaf that window.cu and divide.cu take
 
-// threadIdx.x, read anew. The compiler would otherwise keep all that follows from it in registers, and spill.
+// Read threadIdx.x again. The compiler would otherwise keep every value derived from it in a register, and spill.
 __device__ inline int fresh_thread_index() {
     int t;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(t));
     return t;
 }
 
-// A matrix view; strides count entries.
+// A matrix view. The strides `down` and `across` count entries.
 template <class T> struct View {
     T* data;
     i64 m, n, down, across;

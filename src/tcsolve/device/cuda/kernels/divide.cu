@@ -1,33 +1,33 @@
 // x ← x T⁻¹ for a leaf's upper triangle T and many vectors x, by substitution in FP32.
 //
 // The vectors are the rows of A21, with T = U11, or the columns of A12, with T = L11ᵀ. Each entry can be
-// rounded as it is made, so that the later ones make up for its error. One launch takes both sides, finds
-// their largest entries, and writes them as the operands of the updates that follow.
+// rounded as soon as it is computed, so that later entries compensate for its rounding error. One launch
+// solves both systems, finds their largest entries, and packs the results as operands of the next updates.
 
 enum Encoding { PLAIN, HALF, BRAIN };
 
-// An array that receives the results. Entry k of vector v, in the leaf that begins at entry `first`, goes to
-// v vector + k entry + first leaf + p part for each part p. These strides count numbers, or their words.
+// An array that receives the results. In the leaf that begins at entry `first`, part p of entry k of vector v
+// is stored at v·vector + k·entry + first·leaf + p·part. The strides count elements of the array.
 struct Target {
     void* data;
     i64 vector, entry, leaf, part;
-    i64 turn;  // where i times the entry goes, from there, if this is not zero
+    i64 turn;  // if nonzero, the offset from a complex entry to i times that entry
     int encoding, parts, low_part, conjugate;
     double scale;
 };
 
 template <class T> struct Side {
     View<const T> x, t;
-    int unit, conjugate;  // of T
-    float coarseness;     // 1.5 · 2^(24 − p) to round to p bits, or zero
-    float least;          // below which the spacing of the rounded numbers stays the same
-    float spread;         // the ratio of the diagonal entries of T beyond which rounding waits until the end
-    unsigned* peak;       // the bits of the largest entry so far, or null
+    int unit, conjugate;  // whether T has a unit diagonal, and whether it is conjugated
+    float coarseness;     // 1.5 · 2^(24 − p) to round to p bits, or zero for no rounding
+    float least;          // the threshold of gradual underflow, below which the spacing is constant
+    float spread;         // if T's diagonal entries differ by a larger ratio, rounding is left to the end
+    unsigned* peak;       // the bit pattern of the largest magnitude so far, or null
     i64 count;
     Target targets[5];
 };
 
-// Adding a number whose last place is the wanted spacing drops the places below that.
+// Round by adding and subtracting a number whose unit in the last place is the wanted spacing.
 __device__ inline float rounded(float a, float coarseness, float least) {
     const float large = __fmul_rn(fmaxf(__uint_as_float(__float_as_uint(a) & 0x7F800000), least), coarseness);
     return __fadd_rn(__fadd_rn(a, large), -large);
@@ -55,23 +55,23 @@ template <class T> __device__ inline void write(const Target& target, i64 at, T 
 
 constexpr int VECTORS = 64, THREADS = 256, STEP = 16;
 
-// Side blockIdx.y has its leaf at entries `first` to `first + columns`, of its vectors from `skipped` on.
+// Solve sides[blockIdx.y] for entries `first` to `first + columns` of every vector from `skipped` on.
 template <class T>
 __global__ void __launch_bounds__(THREADS, 2)
 divide(IN_PLACE Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
     constexpr int W = LEAF<T>, EACH = STEP * W / THREADS;
     __shared__ T x[W][VECTORS + 1], inverses[W];
-    __shared__ Run<T, W> t[STEP];  // a step's rows of T, beyond the diagonal
+    __shared__ Run<T, W> t[STEP];  // the rows of T for one step, right of the diagonal
     const Side<T>& side = sides[blockIdx.y];
     const i64 top = skipped + (i64)blockIdx.x * VECTORS;
     if (top >= side.x.m) return;
     const int width = columns, count = min((i64)VECTORS, side.x.m - top);
     const int v = threadIdx.x % VECTORS, share = threadIdx.x / VECTORS;
 
-    // Each load is issued long before its value is needed.
+    // Prefetch the rows of T one step before they are needed.
     T ahead[EACH];
     const bool by_rows = side.t.across == 1;
-    const auto place = [=](int e) {  // in a step's rows of T, of the entry e that this thread moves
+    const auto place = [=](int e) {  // the row and column in `t` of the e-th entry that this thread loads
         const int at = fresh_thread_index() + e * THREADS;
         return by_rows ? int2{at / W, at % W} : int2{at % STEP, at / STEP};
     };
@@ -97,10 +97,10 @@ divide(IN_PLACE Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
         for (int e = batch; e < batch + 8; ++e) x[entry(e)][vector(e)] = loaded[e - batch];
     }
 
-    unsigned peak = 0;  // as bits, among which NaN is the largest
+    unsigned peak = 0;  // compared as bit patterns, so that NaN is the largest
     if (const int k = threadIdx.x; k < W) {
         inverses[k] = k < width && !side.unit ? inverse_of(conjugated(side.t(first + k, first + k), side.conjugate)) : from_real<T>(1.f);
-        if (!(size_of(inverses[k]) > 0)) peak = ~0u >> 1;  // the multipliers of a zero pivot are zero, and show nothing
+        if (!(size_of(inverses[k]) > 0)) peak = ~0u >> 1;  // flag a zero pivot, since its zero multipliers would hide it
     }
     __syncthreads();
     float coarseness = side.coarseness;
@@ -137,7 +137,7 @@ divide(IN_PLACE Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
             }
         }
         __syncthreads();
-        // Four threads share the later entries of each vector.
+        // Four threads divide the update of each vector's remaining entries.
         if (v < count && start + STEP < width) {
 #pragma unroll
             for (int k = 0; k < STEP; ++k) solved[k] = x[start + k][v];
@@ -166,7 +166,7 @@ divide(IN_PLACE Run<Side<T>, 2> sides, i64 first, i64 columns, i64 skipped) {
         const Target target = side.targets[number];
         const i64 corner = top * target.vector + first * (target.entry + target.leaf);
         const auto result = [&](int k, int i) { return rounded(x[k][i], side.coarseness, side.least); };
-        // Neighbouring threads write neighbouring words.
+        // Adjacent threads write adjacent words, so that the stores coalesce.
         if (target.entry == 1) {
             for (int i = share; i < count; i += 4)
                 for (int k = v; k < width; k += 64) write(target, corner + i * target.vector + k, result(k, i));

@@ -1,7 +1,7 @@
-// The inverses of the diagonal blocks of a triangular FP32 matrix, by substitution.
+// Invert the diagonal blocks of a triangular FP32 matrix by substitution.
 //
-// blockIdx.y is the diagonal block, and blockIdx.x a few columns of its inverse, which depend on no others.
-// A thread has one row of those. A warp finishes its 32 rows, and the warps below it then subtract them.
+// blockIdx.y selects the diagonal block, and blockIdx.x a few columns of its inverse. Each thread holds one
+// row of those columns. A warp solves for its 32 rows, and the warps below it then update their own rows.
 
 template <class T> constexpr int COLUMNS = 32 / sizeof(T);
 template <class T> using Strip = Run<T, COLUMNS<T>>;
@@ -16,19 +16,19 @@ template <class T> __device__ inline void subtract(Strip<T>& x, T factor, Strip<
     for (int c = 0; c < COLUMNS<T>; ++c) x[c] = less_product(x[c], factor, solved[c]);
 }
 
-// `stack` gets the inverses one below the other.
+// `inverses` receives the inverses as one block column.
 template <class T>
 __global__ void __launch_bounds__(1024)
-invert_blocks(View<T> stack, View<const T> triangle, i64 lower, i64 unit) {
-    __shared__ Strip<T> solved[2][32];  // warps alternate, so one barrier is enough
-    __shared__ T corner[32][32];        // a warp's own part of the triangle
-    const i64 corner_at = blockIdx.y * stack.n;
-    const int order = min(stack.n, triangle.m - corner_at), left = blockIdx.x * COLUMNS<T>;
+invert_blocks(View<T> inverses, View<const T> triangle, i64 lower, i64 unit) {
+    __shared__ Strip<T> solved[2][32];  // double-buffered, so that one barrier per step is enough
+    __shared__ T corner[32][32];        // the 32 × 32 diagonal block of the warp that is solving
+    const i64 corner_at = blockIdx.y * inverses.n;
+    const int order = min(inverses.n, triangle.m - corner_at), left = blockIdx.x * COLUMNS<T>;
     if (left >= order) return;
 
-    // Seen in the right way, the block is a lower triangle whose columns are contiguous.
+    // Transpose and reverse the views as needed, so that the block is lower triangular with contiguous columns.
     View<const T> t = {&triangle(corner_at, corner_at), order, order, triangle.down, triangle.across};
-    View<T> out = {&stack(corner_at, 0), order, order, stack.down, stack.across};
+    View<T> out = {&inverses(corner_at, 0), order, order, inverses.down, inverses.across};
     if (t.across == 1) t = transposed(t), out = transposed(out), lower = !lower;
     if (!lower) t = reversed(t), out = reversed(out);
 

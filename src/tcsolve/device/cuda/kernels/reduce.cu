@@ -1,7 +1,7 @@
-// Reductions along the rows of a matrix, for up to K vectors in one read of it.
+// Reductions along the rows of a matrix, for up to K vectors in one pass over the matrix.
 //
-// An operation keeps a pair (y, z) per row and vector. It says how an entry joins the pair, and how two
-// pairs merge. The order of every sum is fixed, so results repeat bit for bit.
+// An operation accumulates a pair (y, z) per row and vector. Its `join` adds one entry to a pair, and its
+// `merge` combines two pairs. The order of every sum is fixed, so results are bitwise reproducible.
 
 template <class Y> struct Pair { Y y; double z; };
 
@@ -44,7 +44,7 @@ struct Maximum {
     }
 };
 
-// y and z = how far the nonzeros reach to the left and to the right of the diagonal.
+// y and z = the largest distances of a nonzero to the left and to the right of the diagonal.
 struct Reach : Maximum {
     static constexpr bool HAS_Z = true;
     template <class V> static __device__ void join(Pair<double>& p, V a, double, i64 offset) {
@@ -52,7 +52,7 @@ struct Reach : Maximum {
     }
 };
 
-// With sign = 0 the result replaces (y, z). Otherwise it merges with them, with that sign on y.
+// If sign = 0, the result overwrites (y, z). Otherwise it is merged with them, and its y takes that sign.
 template <class Op, class Y = typename Op::Value>
 __device__ inline void finish(Pair<Y> p, View<Y> y, View<double> z, i64 c, i64 i, i64 sign) {
     if (sign) p = Op::merge({y(c, i), Op::HAS_Z ? z(c, i) : 0}, {p.y * (double)sign, p.z});
@@ -60,8 +60,8 @@ __device__ inline void finish(Pair<Y> p, View<Y> y, View<double> z, i64 c, i64 i
     if (Op::HAS_Z) z(c, i) = p.z;
 }
 
-// A grid with several blocks along y cuts each row into as many parts. Part p of vector c is stored as
-// vector p * x.m + c, for `merge_parts`.
+// A grid with several blocks along y splits each row into that many parts. Part p of vector c is stored as
+// vector p * x.m + c, and `merge_parts` combines the parts.
 __device__ inline i64 part_start(i64 n, i64 part) { return min(n, (n / gridDim.y / 128 + 1) * 128 * part); }
 
 template <class Op, class Y = typename Op::Value>

@@ -1,32 +1,32 @@
-// The first pass over a matrix, which learns all that is wanted of its rows, and scales and rounds them.
+// The first pass over a matrix, which gathers statistics of each row while it scales and rounds the entries.
 //
-// A block takes one row of a row-major matrix, or 32 rows of a column-major one, and cuts each into as many
-// parts as its threads allow. Their number is a power of two.
+// A block takes one row of a row-major matrix, or 32 rows of a column-major one. Each row is divided among
+// blockDim.y threads, which must be a power of two.
 
-template <class V> struct Findings {
-    double largest, total;  // maxⱼ |aᵢⱼ|, where NaN wins, and Σⱼ |aᵢⱼ|
+template <class V> struct RowStatistics {
+    double largest, total;  // maxⱼ |aᵢⱼ|, where NaN propagates, and Σⱼ |aᵢⱼ|
     V first, second;        // the products with two vectors
 };
 
-template <class V> __device__ inline Findings<V> merged(Findings<V> p, Findings<V> q) {
+template <class V> __device__ inline RowStatistics<V> merged(RowStatistics<V> p, RowStatistics<V> q) {
     return {larger(p.largest, q.largest), p.total + q.total, p.first + q.first, p.second + q.second};
 }
 
-// out = diag(rows) a, or its conjugate. Without `rows`, each gets the power of two that brings its largest
-// entry into [½, 1), and is read again while the cache holds it.
-// With `x`, whose three rows are two vectors and the scales of the columns, those are applied too.
-// The two rows of `sizes` and of `products` are merged with the findings.
+// out = diag(rows) a, or its conjugate. If `rows` is null, each row is scaled by the power of two that brings
+// its largest entry into [½, 1). The row is then read a second time, while it is still in cache.
+// If `x` is given, its first two rows are vectors to multiply by a, and its third row scales the columns.
+// The statistics are merged into the two rows of `sizes` and the two rows of `products`.
 template <class Out, class In, class V>
 __global__ void __launch_bounds__(512, 1)
 scan(View<Out> out, View<const In> a, const double* rows, View<const V> x, View<double> sizes, View<V> products,
        i64 conjugate) {
-    __shared__ Findings<V> partial[512];
+    __shared__ RowStatistics<V> partial[512];
     const int height = blockDim.x, parts = blockDim.y, t = threadIdx.y * height + threadIdx.x;
     const i64 i = (i64)blockIdx.x * height + threadIdx.x, end = i < a.m ? a.n : 0;
     const double scale = rows && end ? rows[i] : 0;
-    Findings<V> found = {};
+    RowStatistics<V> found = {};
     for (i64 left = threadIdx.y; left < end; left += 8 * parts) {
-        In entries[8];  // all are on their way before the first is stored
+        In entries[8];  // all eight loads are issued before the first store
 #pragma unroll
         for (int s = 0; s < 8; ++s) entries[s] = a(i, min(left + s * parts, end - 1));
 #pragma unroll

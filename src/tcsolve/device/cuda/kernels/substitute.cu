@@ -1,19 +1,19 @@
-// Substitution with two triangles in turn, for up to K vectors in FP64, in one launch.
+// Two consecutive triangular solves in one launch, for up to K vectors in FP64.
 //
 // A block of 256 threads takes a strip of 32 rows. With the diagonal blocks of T inverted, those rows need
 //     rᵢ = bᵢ − Σⱼ Tᵢⱼ xⱼ   for the diagonal blocks j before their own, and then   xᵢ = Tᵢᵢ⁻¹ rᵢ.
-// A flag for each strip says how far it has come. Strips are handed out in their order as blocks start, and
-// each waits only for earlier ones, so the launch cannot deadlock however few blocks the card holds.
+// A flag records the progress of each strip. Blocks take the strips in order as they start, and each strip
+// waits only for earlier ones. The launch therefore cannot deadlock, however few blocks the GPU runs at once.
 
 constexpr int STRIP = 32;
 enum Progress { NOTHING, RESIDUAL, SOLUTION };
 
-// E is T, or the words of an FP16 copy. Leading dimensions are multiples of 4.
+// E is T, or the word type of an FP16 copy. Leading dimensions must be multiples of 4.
 template <class E, class T> struct Triangle {
     View<const E> t;
-    View<const T> inverses;  // the first inverse. The others follow it at a distance of `apart`.
+    View<const T> inverses;  // the first inverse; consecutive inverses are `apart` entries apart
     i64 apart, lower, conjugate;
-    double unscale;  // what makes an entry of a word
+    double unscale;  // the factor that undoes the scaling of the stored entries
 };
 
 __device__ inline double widen(unsigned short word) { return Half::decode(word); }
@@ -35,11 +35,11 @@ __device__ inline void announce(int* flag, Progress progress) {
     }
 }
 
-// A thread has one of 32 partial sums for each of four rows. Neighbours read neighbouring entries.
+// Each thread holds one of 32 partial sums for each of four rows, arranged so that the loads coalesce.
 __device__ inline int first_row(bool by_rows) { return 4 * (by_rows ? threadIdx.x / 32 : threadIdx.x % 8); }
 __device__ inline int part(bool by_rows) { return by_rows ? threadIdx.x % 32 : threadIdx.x / 8; }
 
-// Add a(i, j) x(c, j), for the strip's rows i from `top` and the columns j from `left` to `right`.
+// Add a(i, j) x(c, j) to `sums`, for the strip's rows i from `top` and the columns j from `left` to `right`.
 template <class E, class V, int K>
 __device__ inline void add_products(V (&sums)[4][K], View<const E> a, int top, int left, int right, View<V> x, bool conjugate) {
     const bool by_rows = a.across == 1;
@@ -74,7 +74,7 @@ __device__ inline void add_products(V (&sums)[4][K], View<const E> a, int top, i
     }
 }
 
-// Return, to thread 32 c + i, the whole sum of row i and vector c. `sums` start again from zero.
+// Return to thread 32 c + i the total of row i and vector c, and reset `sums` to zero.
 template <class V, int K> __device__ inline V collect(V (&sums)[4][K], bool by_rows) {
     __shared__ V partial[STRIP][33];
     V total = {};
@@ -90,8 +90,8 @@ template <class V, int K> __device__ inline V collect(V (&sums)[4][K], bool by_r
     return total;
 }
 
-// out(c, scatter[i]) = (T₂⁻¹ T₁⁻¹ y)(c, i), where y(c, i) = b(c, gather[i]). Either list may be null.
-// `scratch` has room for four such blocks of vectors. `flags` is zero, with one for each block and one more.
+// out(c, scatter[i]) = (T₂⁻¹ T₁⁻¹ y)(c, i), where y(c, i) = b(c, gather[i]). Either permutation may be null.
+// `scratch` must hold four arrays of the size of b. `flags` must hold gridDim.x + 1 zeros.
 template <class E, class T, class V, int K>
 __global__ void __launch_bounds__(256, K <= 2 && sizeof(V) == 8 ? 2 : 1)
 substitute(IN_PLACE Run<Triangle<E, T>, 2> triangles, View<const V> b, const int* gather, View<V> out,
@@ -127,7 +127,7 @@ substitute(IN_PLACE Run<Triangle<E, T>, 2> triangles, View<const V> b, const int
     }
     announce(progress + strip, RESIDUAL);
 
-    // The inverse is triangular too, so only the strips up to this one count.
+    // The inverse is triangular too, so only the strips up to this one contribute.
     const int corner = own * order, end = min(corner + order, n);
     const int left = lower ? corner : top, right = lower ? min(top + STRIP, n) : end;
     View<const T> inverse = triangle.inverses;

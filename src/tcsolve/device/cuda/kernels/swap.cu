@@ -1,11 +1,11 @@
-// Row swaps of up to four row-major matrices, seen as 32-bit words. Blocks are 32 x 8, and blockIdx.y is the matrix.
+// Row interchanges in up to four row-major matrices of 32-bit words. Blocks are 32 x 8; blockIdx.y selects the matrix.
 //
-// Swaps done one after another would each wait for memory. So the net effect of 256 of them is worked
-// out first, and those rows then move at once.
+// Sequential interchanges would each wait for memory. So the kernel first composes 256 interchanges into one
+// permutation, and then moves those rows concurrently.
 
 constexpr int CHUNK = 256;
 
-// The row whose entries are in `row` after the first `count` swaps.
+// Return the original index of the row that is in position `row` after the first `count` interchanges.
 __device__ inline int origin(const int* pivots, int count, int row) {
     for (int s = count - 1; s >= 0; --s) row = row == s ? pivots[s] : row == pivots[s] ? s : row;
     return row;
@@ -24,7 +24,7 @@ __global__ void swap_rows(IN_PLACE Run<View<Unit>, 4> matrices, const int* all_p
         if (t < count) pivots[t] = all_pivots[top + t] - top;
         __syncthreads();
         if (t < count) {
-            // A row below the chunk gives its entries to one row of the chunk, and takes those of another.
+            // A row below the chunk moves to one row of the chunk, and is replaced by another row of the chunk.
             source[t] = origin(pivots, count, t);
             refill[t] = source[t] < count ? -1 : origin(pivots, count, source[t]);
         }

@@ -1,16 +1,16 @@
 // LU of a tall, row-major leaf in FP32, with the tournament pivoting of Grigori, Demmel and Xiang (2011).
 //
-// A step takes the 128 bytes of each row from column `start` on:
-//   1. `play_round`: each block factors a copy of some rows, and passes on those that were its pivots.
-//      It need not, where the diagonal outweighs them all.
-//   2. `play_final`: one block does so with the rest, moves the winners up, and finishes their rows.
-//   3. `eliminate`: every row below them gets its multipliers, and its update within the leaf.
-// No block waits for another. This is the search for matrices that defeat the one of window.cu.
+// A step factors the 128 bytes of each row that begin at column `start`:
+//   1. `play_round`: each block factors a copy of its candidate rows, and passes on its pivot rows.
+//      A block skips this if the top rows are diagonally dominant over all of its rows.
+//   2. `play_final`: one block factors the remaining candidates, moves the winners up, and computes U12.
+//   3. `eliminate`: every row below the winners gets its multipliers and its update within the leaf.
+// No block waits for another. This pivoting is the fallback where the windowed pivoting of window.cu fails.
 
 template <class T> constexpr int STEP = 128 / sizeof(T);
 template <class T> using Row = Run<T, STEP<T>>;
-constexpr int GROUP = 1024;  // the most rows that one block plays, a thread to each
-constexpr int NOBODY = -1;
+constexpr int GROUP = 1024;  // the most candidate rows of one block, which has a thread for each
+constexpr int NONE = -1;
 
 // ---- 1. and 2. The tournament
 
@@ -23,18 +23,18 @@ template <class T> __device__ inline Row<T> load_row(const T* first, int width) 
 }
 
 // Gaussian elimination with partial pivoting on the rows `v` of the block's `live` threads.
-// Returns the column whose pivot this thread's row was, or NOBODY. A winner's `v` is its row of L and U.
+// Returns the column for which this thread's row was the pivot, or NONE. A pivot row's `v` holds its L and U.
 template <class T> __device__ inline int factor_rows(Row<T>& v, bool live, int width) {
-    __shared__ Row<T> leaders[2][32];  // each warp's best row. Columns alternate, so one barrier is enough.
+    __shared__ Row<T> leaders[2][32];  // each warp's best row; double-buffered, so one barrier is enough
     __shared__ unsigned keys[2][32];
     const int t = threadIdx.x, lane = t % 32, warp = t / 32;
-    int place = NOBODY;
+    int place = NONE;
     if (t < 32) keys[0][t] = keys[1][t] = 0;
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < STEP<T>; ++k) {
         if (k >= width) break;
-        // The leading bits of the size, then the thread: one maximum finds the pivot and breaks ties.
+        // The key holds the leading bits of the magnitude and then the thread, so one maximum also breaks ties.
         const unsigned size = __float_as_uint(size_of(v[k])) & ~(GROUP - 1u);
         const unsigned key = live ? 0x80000000u | size | (GROUP - 1 - t) : 0;
         const unsigned best_of_warp = warp_maximum(key);
@@ -55,8 +55,8 @@ template <class T> __device__ inline int factor_rows(Row<T>& v, bool live, int w
     return place;
 }
 
-// Whether this block's rows can be left out in favour of the step's top rows D. That is so if D with any one
-// of them is diagonally dominant by columns: elimination keeps it so, and that row never gets a pivot.
+// Whether this block's rows can be skipped in favour of the step's top rows D. They can if D with any one of
+// them appended is diagonally dominant by columns: elimination preserves that, so the row is never a pivot.
 template <class T> __device__ inline bool yields_to_top(View<T> a, i64 start, const Row<T>& v, int row, int width) {
     __shared__ Run<float, 32> margins;  // at most |dⱼⱼ| − Σᵢ≠ⱼ |dᵢⱼ|
     const int i = threadIdx.x % 32, j = threadIdx.x / 32;
@@ -71,34 +71,34 @@ template <class T> __device__ inline bool yields_to_top(View<T> a, i64 start, co
     return __syncthreads_and(fits || row < width);
 }
 
-// Rows are counted from `start`. The first round has no list, since all of them enter.
-// A short group leaves some places of the next list to NOBODY.
-__device__ inline int entrant(const int* entrants, i64 index, i64 count) {
-    return index >= count ? NOBODY : entrants ? entrants[index] : index;
+// Rows are counted from `start`. The first round has no list, since every row is a candidate.
+// A group with fewer rows than columns leaves some entries of the next list as NONE.
+__device__ inline int candidate(const int* candidates, i64 index, i64 count) {
+    return index >= count ? NONE : candidates ? candidates[index] : index;
 }
 
 template <class T>
 __global__ void __launch_bounds__(GROUP)
-play_round(View<T> a, i64 start, const int* entrants, i64 count, int* all_winners) {
+play_round(View<T> a, i64 start, const int* candidates, i64 count, int* all_winners) {
     const i64 first = (i64)blockIdx.x * GROUP;
     const int width = min((i64)STEP<T>, a.n - start);
-    const int row = entrant(entrants, first + threadIdx.x, count);
+    const int row = candidate(candidates, first + threadIdx.x, count);
     int* winners = all_winners + blockIdx.x * STEP<T>;
-    if (threadIdx.x < STEP<T>) winners[threadIdx.x] = NOBODY;
+    if (threadIdx.x < STEP<T>) winners[threadIdx.x] = NONE;
     Row<T> v = load_row(&a(start + max(row, 0), start), width);
-    if (!entrants && yields_to_top(a, start, v, row, width)) {
-        if (row != NOBODY && row < width) winners[row] = row;
+    if (!candidates && yields_to_top(a, start, v, row, width)) {
+        if (row != NONE && row < width) winners[row] = row;
         return;
     }
-    const int place = factor_rows(v, row != NOBODY, width);
-    if (place != NOBODY) winners[place] = row;
+    const int place = factor_rows(v, row != NONE, width);
+    if (place != NONE) winners[place] = row;
 }
 
-// For one warp: write the swaps that bring the `winners` to the top, as LAPACK would list them but from 0.
-// Returns the row in which the entries of row `lane` end up.
+// Run by one warp. Writes the interchanges that bring the `winners` to the top, as LAPACK's ipiv but from 0.
+// Returns the final position of row `lane`.
 __device__ inline int list_swaps(const int* winners, int width, int* pivots, int start) {
     const int lane = threadIdx.x;
-    int winner_at = lane < width ? winners[lane] : NOBODY, own_at = lane;
+    int winner_at = lane < width ? winners[lane] : NONE, own_at = lane;
     for (int k = 0; k < width; ++k) {
         const int pivot = __shfl_sync(~0u, winner_at, k);
         if (lane == k) pivots[start + k] = start + pivot;
@@ -110,22 +110,22 @@ __device__ inline int list_swaps(const int* winners, int width, int* pivots, int
 
 template <class T>
 __global__ void __launch_bounds__(GROUP)
-play_final(View<T> a, i64 column, const int* entrants, i64 count, int* pivots) {
+play_final(View<T> a, i64 column, const int* candidates, i64 count, int* pivots) {
     const int start = column;
     __shared__ Row<T> lu[STEP<T>];
     __shared__ int winners[32], destinations[32];
     const int t = threadIdx.x, width = min((i64)STEP<T>, a.n - start);
     {
-        const int row = entrant(entrants, t, count);
+        const int row = candidate(candidates, t, count);
         Row<T> v = load_row(&a(start + max(row, 0), start), width);
-        const int place = factor_rows(v, row != NOBODY, width);
+        const int place = factor_rows(v, row != NONE, width);
         // `row` is read again, since holding it would spill: a thread of a full group has only 64 registers.
-        if (place != NOBODY) lu[place] = v, winners[place] = entrants ? entrants[t] : t;
+        if (place != NONE) lu[place] = v, winners[place] = candidates ? candidates[t] : t;
     }
     __syncthreads();
     if (t < 32) destinations[t] = list_swaps(winners, width, pivots, start);
 
-    // A thread takes a column of the leaf at a time.
+    // Each thread handles one column of the leaf at a time.
     const int columns = a.n;
     const i64 down = a.down;
     T* const top = a.data + start * down;
@@ -135,7 +135,7 @@ play_final(View<T> a, i64 column, const int* entrants, i64 count, int* pivots) {
 #pragma unroll
         for (int i = 0; i < STEP<T>; ++i) u[i] = i < width && j < columns ? top[winners[i] * down + j] : T{};
         __syncthreads();
-        // The rows that lost their place at the top go where winners were.
+        // The rows displaced from the top move to the positions that the winners have left.
         for (int e = t; e < width * run; e += blockDim.x) {
             const int i = e / run, c = first + e % run;
             if (destinations[i] >= width) top[destinations[i] * down + c] = top[i * down + c];
@@ -166,7 +166,7 @@ template <class T> __global__ void __launch_bounds__(128, 5) eliminate(View<T> u
     const i64 top = min(column + W, u.n) + (i64)blockIdx.x * ROWS;
     const View<T> a = {u.data + top * u.down, min((i64)ROWS, u.m - top), u.n, u.down, 1};
     __shared__ Row<T> u11[W];
-    __shared__ Run<T, W + W / 8> l[ROWS];  // the padding spreads the rows over the banks
+    __shared__ Run<T, W + W / 8> l[ROWS];  // the padding avoids bank conflicts
     const int t = threadIdx.x, width = min((i64)W, a.n - start), rows = a.m;
     for (int e = t; e < ROWS * W; e += blockDim.x) {
         const int i = e / W, j = e % W;

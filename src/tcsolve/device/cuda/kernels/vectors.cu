@@ -1,4 +1,4 @@
-// Work on a few contiguous vectors, for which launches would cost more than the arithmetic.
+// Fused operations on a few contiguous vectors, where separate launches would cost more than the arithmetic.
 
 __device__ inline double from_lane(double a, int gap) { return __shfl_down_sync(~0u, a, gap); }
 __device__ inline cdouble from_lane(cdouble a, int gap) { return {from_lane(a.re, gap), from_lane(a.im, gap)}; }
@@ -7,7 +7,7 @@ __device__ inline double square(cdouble a) { return a.re * a.re + a.im * a.im; }
 __device__ inline double over(double a, double size) { return a / size; }
 __device__ inline cdouble over(cdouble a, double size) { return {a.re / size, a.im / size}; }
 
-// Combine one value per thread, in every thread, and always in the same order. Zero changes nothing.
+// Reduce `value` over the block in a fixed order, and return the result to every thread. Zero must be neutral.
 template <class V, class Combine> __device__ inline V over_block(V value, Combine combine) {
     __shared__ V warps[32];
     for (int gap = 16; gap; gap /= 2) value = combine(value, from_lane(value, gap));
@@ -24,7 +24,7 @@ __device__ inline double block_maximum(double size) { return over_block(size, la
 __device__ inline double exact_modulus(double a) { return fabs(a); }
 __device__ inline double exact_modulus(cdouble a) { return hypot(a.re, a.im); }
 
-// What `backward_error.weigh_residual` does, for column c = blockIdx.x. On entry r is Â x and `terms` is |Â||x|.
+// The GPU's `backward_error.weigh_residual`, for column c = blockIdx.x. On entry r = Â x and terms = |Â||x|.
 template <class V>
 __global__ void __launch_bounds__(1024, 1)
 weigh_residual(View<V> r, View<double> terms, View<double> d, double* errors, View<const V> b, View<const V> x,
@@ -47,8 +47,8 @@ weigh_residual(View<V> r, View<double> terms, View<double> d, double* errors, Vi
 constexpr int MOST_VECTORS = 128;
 
 // A step of Arnoldi's process for column c = blockIdx.x, whose basis vector i is row i k + c of `basis`.
-// Vector j becomes `w`, orthogonalized twice against those before it and normalized. Row c of `h` gets
-// the j coefficients and then the norm.
+// Vector j is set to `w`, orthogonalized twice against the earlier vectors and normalized. Row c of `h`
+// receives the j coefficients, followed by the norm.
 template <class V>
 __global__ void __launch_bounds__(1024, 1)
 orthonormalize(View<V> basis, View<const V> w, View<V> h, double tiny) {

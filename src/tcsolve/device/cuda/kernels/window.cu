@@ -1,7 +1,7 @@
-// The diagonal leaf of LU or Cholesky in FP32. The pivots of LU come from a window of the next 256 rows.
+// Factor a diagonal leaf by LU or Cholesky in FP32. LU seeks its pivots in a window of the next 256 rows.
 //
-// One block of 16 warps holds the window in its registers. A warp has whole columns, so it finds a pivot
-// alone, and a column costs one barrier.
+// One block of 16 warps holds the window in its registers. Each warp owns whole columns, so it finds a pivot
+// without help from the others, and each column costs only one barrier.
 
 enum Kind { PIVOTED, UNPIVOTED, CHOLESKY };
 constexpr int WINDOW = 256, WARPS = 16;
@@ -11,7 +11,7 @@ __device__ inline cfloat of_lane(cfloat a, int lane) { return {of_lane(a.re, lan
 __device__ inline float real_part(float a) { return a; }
 __device__ inline float real_part(cfloat a) { return a.re; }
 
-// The entries that a thread moves between the matrix and a tile of 32 rows. Neighbours move neighbours.
+// Which entries each thread copies between the matrix and a tile of 32 rows, so that the accesses coalesce.
 template <class T, int KIND> struct Mover {
     int row, column, down, across;
     __device__ Mover(View<T> a) {
@@ -27,15 +27,15 @@ template <class T, int KIND> struct Mover {
     }
 };
 
-// Factor the `columns` of `whole` from the diagonal entry `first` on. Cholesky keeps to the lower triangle.
+// Factor `columns` columns of `whole`, from the diagonal entry `first`. Cholesky uses only the lower triangle.
 //
-// Each row of L11 and U11 overwrites the row that it came from, and the other rows stay as they were.
-// `pivots` gets the swaps that then bring L11 and U11 to the top, as LAPACK would list them but from 0.
+// Each row of L11 and U11 overwrites the row from which its pivot came. The other rows are unchanged.
+// `pivots` receives the interchanges that then bring L11 and U11 to the top, as LAPACK's ipiv but from 0.
 template <class T, int KIND>
 __global__ void __launch_bounds__(32 * WARPS) factor_window(View<T> whole, i64 first, i64 columns, int* pivots) {
     constexpr int W = LEAF<T>, R = (KIND == PIVOTED ? WINDOW : W) / 32, C = W / WARPS, N = 16 / sizeof(T);
-    __shared__ T tile[2][32][W + 1];                  // through which rows move in runs that are contiguous
-    __shared__ Run<T, N> multipliers[2][R / N][32];  // columns alternate, so one barrier is enough
+    __shared__ T tile[2][32][W + 1];                  // a staging buffer, for contiguous access to global memory
+    __shared__ Run<T, N> multipliers[2][R / N][32];  // double-buffered, so that one barrier is enough
     __shared__ int winners[W], swaps[W];
     __shared__ bool has_won[WINDOW];
     const int t = threadIdx.x, lane = t % 32, warp = t / 32, width = columns;
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(32 * WARPS) factor_window(View<T> whole, i64 f
     const View<T> a = {&whole(first, first), height, width, whole.down, whole.across};
 
     T v[R][C];  // v[i][j] is in row lane + 32 i and column warp + WARPS j
-    unsigned live = 0;  // this lane's rows that have not been pivots
+    unsigned live = 0;  // a bit for each of this lane's rows that has not yet been a pivot
     const Mover<T, KIND> in(a);
     if (t < WINDOW) has_won[t] = KIND != PIVOTED;
 #pragma unroll
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(32 * WARPS) factor_window(View<T> whole, i64 f
                 int p = k;
                 T pivot = v[WARPS * j / 32][j];
                 if (KIND == PIVOTED) {
-                    unsigned key = 0;  // the leading bits of the size, then the row, which breaks ties
+                    unsigned key = 0;  // the leading bits of the magnitude, then the row, which breaks ties
 #pragma unroll
                     for (int i = 0; i < R; ++i) {
                         const unsigned size = __float_as_uint(size_of(v[i][j])) & ~(WINDOW - 1u);
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(32 * WARPS) factor_window(View<T> whole, i64 f
             const int p = KIND == PIVOTED ? winners[k] : k;
             if (lane == p % 32) live &= ~(1u << p / 32);
             if (KIND == PIVOTED && t == 0) {
-                int place = p;  // an earlier swap has moved the winner, if it began above the diagonal
+                int place = p;  // an earlier interchange has moved the pivot row if it began above row k
                 while (place < k) place = swaps[place];
                 swaps[k] = place;
                 pivots[first + k] = first + place;
