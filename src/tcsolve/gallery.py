@@ -1,13 +1,13 @@
 """Test matrices for studies and benchmarks.
 
-Each function returns a new C-ordered array of order `n`, and they share these arguments:
+Each function returns a new C-ordered array of order `n`, and takes these arguments:
 
 - `dtype` is float32, float64, complex64 or complex128. Entries are computed in double precision.
-- `seed` picks the matrix. It picks the same one on every device, up to rounding.
+- `seed` selects a random matrix, which is the same on every device up to rounding errors.
 - `device` is None or ``"cpu"`` for a NumPy array, and ``"cuda"`` or ``"cuda:N"`` for a CuPy array that is
   computed on that GPU.
 
-None costs as much as a factorization at large `n`, or needs much memory beside its result.
+For large `n`, building a matrix is cheaper than factoring it, and needs little workspace.
 """
 
 import cmath
@@ -47,9 +47,9 @@ def gaussian(n: int, *, dtype: DTypeLike = float, seed: int = 0, device: str | N
 
 
 def dominant(n: int, *, dtype: DTypeLike = float, seed: int = 0, device: str | None = None) -> Any:
-    """Return a Gaussian matrix whose diagonal is raised until it strictly dominates each row.
+    """Return a Gaussian matrix whose diagonal is enlarged to make it strictly diagonally dominant by rows.
 
-    It is the easiest case: well conditioned, and in no need of pivoting.
+    This is the easiest case: the matrix is well conditioned, and LU is stable without pivoting.
     The arguments are described in `tcsolve.gallery`.
     """
     job = Assembly(n, dtype, seed, device)
@@ -75,21 +75,21 @@ def spectrum(
 ) -> Any:
     """Return ``U Σ Vᴴ`` with prescribed singular values from 1 down to ``1 / cond``, and random U and V.
 
-    These are the types of Haidar, Tomov, Dongarra and Higham. U and V are products of shuffles and
-    block-diagonal Haar matrices, which cost O(n²√n) and are as hard for LU as Haar matrices.
+    These are the test matrices of Haidar, Tomov, Dongarra and Higham. U and V are products of permutations
+    and block-diagonal Haar matrices. They cost O(n²√n), and LU behaves as it does with Haar U and V.
 
     Parameters
     ----------
     kind : {"log-uniform", "clustered", "arithmetic", "geometric"}
-        The singular values have random, uniform logarithms; are all 1 but the last; are evenly spaced; or
-        have evenly spaced logarithms.
+        Respectively, the singular values have uniformly random logarithms, are all 1 except the last, are
+        evenly spaced, or have evenly spaced logarithms.
     cond : float
-        The condition number in the 2-norm. Rounding moves each singular value by a few epsilons of
-        `dtype`, so values near ``1 / eps`` are not met.
+        The condition number in the 2-norm. Rounding perturbs each singular value by a few machine epsilons
+        of `dtype`, so a condition number near ``1 / eps`` is not attained.
     positive : bool
         Take V = U, so that the matrix is Hermitian positive definite.
     n, dtype, seed, device
-        As everywhere in `tcsolve.gallery`.
+        See `tcsolve.gallery`.
 
     Examples
     --------
@@ -135,7 +135,7 @@ def gaussian_process(
     seed: int = 0,
     device: str | None = None,
 ) -> Any:
-    """Return the covariance of noisy observations at random points of the unit cube.
+    """Return the covariance matrix of noisy observations at random points of the unit cube.
 
     The entries are ``exp(-‖xᵢ - xⱼ‖² / (2 length²))``, with `nugget` added on the diagonal. The matrix is
     positive definite, and its condition number grows like ``n / nugget``.
@@ -149,7 +149,7 @@ def gaussian_process(
     nugget : float
         The variance of the noise, which bounds the eigenvalues from below.
     n, dtype, seed, device
-        As everywhere in `tcsolve.gallery`.
+        See `tcsolve.gallery`.
     """
     require_count("dimensions", dimensions)
     require_real("length", length, 1e-100)
@@ -168,20 +168,20 @@ def gaussian_process(
 def helmholtz(
     n: int, *, wavenumber: float | None = None, dtype: DTypeLike = complex, device: str | None = None
 ) -> Any:
-    """Return a boundary-element matrix for the scattering of sound by a soft unit sphere.
+    """Return a boundary-element matrix for acoustic scattering by a sound-soft unit sphere.
 
-    It is the combined-field operator ``I/2 + K - ikS``, with the double and single layers K and S,
-    collocated at the `n` points of a Fibonacci lattice, each of which stands for an equal area. The matrix is
-    complex symmetric, not Hermitian, and well conditioned.
+    The matrix discretizes the combined-field operator ``I/2 + K - ikS``, where K and S are the double-layer
+    and single-layer operators. It is collocated at the `n` points of a Fibonacci lattice, with equal weights.
+    The matrix is complex symmetric, not Hermitian, and well conditioned.
 
     Parameters
     ----------
     wavenumber : float, optional
-        k. By default there are eight points to a wavelength.
+        The wavenumber k. The default gives eight points per wavelength.
     dtype : optional
         complex128 or complex64.
     n, device
-        As everywhere in `tcsolve.gallery`.
+        See `tcsolve.gallery`.
     """
     job = Assembly(n, dtype, 0, device)
     if not job.is_complex:
@@ -192,16 +192,17 @@ def helmholtz(
     angle = np.arange(n) * math.pi * (3 - math.sqrt(5))  # multiples of the golden angle
     ring = np.sqrt(1 - z * z) * np.exp(1j * angle)
     points = job.device.to_device(np.stack([ring.real, ring.imag, z]))
-    # On the unit sphere the kernel depends only on the chord r. A point's own cap is integrated exactly.
+    # On the unit sphere the kernel depends only on the chord length r.
+    # The kernel is singular at r = 0, so a diagonal entry is the exact integral over a spherical cap.
     radius = 2 / math.sqrt(n)
     rim = cmath.exp(1j * k * radius)
-    own = 0.5 + radius * rim / 4 - (rim - 1) * (1 + 1 / (1j * k)) / 2
+    self_term = 0.5 + radius * rim / 4 - (rim - 1) * (1 + 1 / (1j * k)) / 2
 
     def rows(i: Array) -> Array:
         r = job.xp.sqrt(_squared_distances(points, i))
         r[diagonal(i)] = 1
         a: Array = job.xp.exp(1j * k * r) * (1j * k * (r - 2) - 1) / (2 * n * r)
-        a[diagonal(i)] = own
+        a[diagonal(i)] = self_term
         return a
 
     return job.build(rows)
@@ -214,16 +215,16 @@ def _squared_distances(points: Array, i: Array) -> Array:
 def badly_scaled(
     n: int, *, decades: float = 12, dtype: DTypeLike = float, seed: int = 0, device: str | None = None
 ) -> Any:
-    """Return a Gaussian matrix whose rows and columns have units of very different sizes.
+    """Return a Gaussian matrix whose rows and columns are scaled by widely different factors.
 
-    Its condition number is huge as given, and modest once it is equilibrated.
+    Its condition number is huge, but modest after equilibration.
 
     Parameters
     ----------
     decades : float
-        The scales of the rows span this many powers of ten, in random order; so do those of the columns.
+        The row scales span this many powers of ten, in random order, and so do the column scales.
     n, dtype, seed, device
-        As everywhere in `tcsolve.gallery`.
+        See `tcsolve.gallery`.
     """
     job = Assembly(n, dtype, seed, device)
     require_real("decades", decades, 0, int(math.log10(np.finfo(job.dtype).max)) - 2)
@@ -236,7 +237,7 @@ def badly_scaled(
 def singular(n: int, *, dtype: DTypeLike = float, seed: int = 0, device: str | None = None) -> Any:
     """Return a random matrix of integers whose rows each sum to zero.
 
-    It is exactly singular, but rounding usually keeps LU from meeting a zero pivot.
+    The matrix is exactly singular, but rounding errors usually make every pivot of LU nonzero.
     The arguments are described in `tcsolve.gallery`.
     """
     job = Assembly(n, dtype, seed, device)
@@ -251,7 +252,7 @@ def singular(n: int, *, dtype: DTypeLike = float, seed: int = 0, device: str | N
 
 
 def pivot_growth(n: int, *, dtype: DTypeLike = float, device: str | None = None) -> Any:
-    """Return Wilkinson's matrix, whose entries grow to ``2**(n - 1)`` under partial pivoting.
+    """Return Wilkinson's matrix, whose growth factor under partial pivoting is ``2**(n - 1)``.
 
     It has 1 on the diagonal and in the last column, and -1 below the diagonal. It is well conditioned, yet
     from about n = 60 an unrefined LU solve in FP64 has no correct digit.

@@ -55,13 +55,13 @@ def test_a_useless_format_raises_or_climbs(name):
 
 
 @each_arithmetic
-def test_bad_matrices_do_not_pass(name, truncate):
+def test_singular_and_indefinite_matrices_are_detected(name, truncate):
     options, b = {"precision": (name, "fp64"), "truncate": truncate}, normal(60)
-    twins = easy(60)
-    twins[:, 41] = twins[:, 7]
+    repeated = easy(60)
+    repeated[:, 41] = repeated[:, 7]
     with pytest.raises(tcsolve.ConvergenceError):
-        tcsolve.solve(twins, twins @ b, precision=name, truncate=truncate)
-    assert tcsolve.lstsq(twins[:, :45], b, cond=1e-10, **options)[2] == 44
+        tcsolve.solve(repeated, repeated @ b, precision=name, truncate=truncate)
+    assert tcsolve.lstsq(repeated[:, :45], b, cond=1e-10, **options)[2] == 44
     indefinite = with_singular_values([*np.ones(59), -1e-6], hermitian=True)
     with pytest.raises(tcsolve.NotPositiveDefiniteError):
         tcsolve.solve(indefinite, b, assume_a="pos", **options)

@@ -1,7 +1,7 @@
-"""Plots of reports, studies and benchmarks. Each returns Matplotlib axes, and needs the extra ``plots``.
+"""Plots of reports, studies and benchmarks. They need the extra ``plots``, and return Matplotlib axes.
 
-They fit the axes that they are given, down to a third of a page's width. A format has the same colour,
-marker and dash in all of them. A cross marks a failed run, and a dagger an emulated format.
+A format has the same colour, marker and dash pattern in every plot. A cross marks a failed run, and a
+dagger marks an emulated format.
 """
 
 from tcsolve.plots.cells import iteration_map

@@ -1,4 +1,4 @@
-"""What the plots draw, checked and labelled: from reports, tables of studies and files of benchmarks."""
+"""The inputs of the plots, validated and labelled: reports, tables of studies and benchmark files."""
 
 import json
 import os
@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from tcsolve.precision import PRECISIONS
 from tcsolve.report import Report, Status
+from tcsolve.studies.experiment import RUNG_SEPARATOR
 from tcsolve.studies.extras import load_extra
-from tcsolve.studies.trial import CLIMB
 
-_FORMAT = 1  # of a benchmark's file
+_VERSION = 1  # of the format of a benchmark file
 _KEYS = "problem", "matrix", "n", "solver", "seconds"
 _HEADING = "{problem}, {matrix}, n = {n}"
 
 
 def _label(precision: str, emulated: bool) -> str:
-    """Return the label of a line, which a legend of the user's own would show."""
+    """Return the label of a Matplotlib line, which appears if the user calls `ax.legend()`."""
     return f"{precision} (emulated)" if emulated else precision
 
 
 def _short(precision: str, emulated: bool) -> str:
-    """Return the name of a format or a ladder in our legends and on our axes."""
-    return precision.replace(CLIMB, "→") + ("†" if emulated else "")
+    """Return the name of a format or a ladder as the plots' legends and axes show it."""
+    return precision.replace(RUNG_SEPARATOR, "→") + ("†" if emulated else "")
 
 
 def name_of_matrix(name: object) -> str:
@@ -31,10 +31,12 @@ def name_of_matrix(name: object) -> str:
 
 
 def with_series(table: Any, *columns: str) -> Any:
-    """Check a study's table for `columns`, and return it with four more.
+    """Check that a study's table has `columns`, and return a copy with four more.
 
-    `series` labels each precision and method, `short` names the precision, and `is_emulated` holds for
-    all its runs if it does for one. `climbed_to` is the format that gave x, if it is not the first rung.
+    - `series` labels each pair of a precision and a refinement method.
+    - `short` is the name of the precision in a legend.
+    - `is_emulated` is true for every run of a precision that was emulated in any run.
+    - `has_climbed` is true if x came from a later rung than the first.
     """
     if not isinstance(table, load_extra("pandas").DataFrame):
         raise TypeError(f"expected the table that tcsolve.study returns, not a {type(table).__name__}")
@@ -43,23 +45,20 @@ def with_series(table: Any, *columns: str) -> Any:
         raise ValueError(f"the table lacks these columns of tcsolve.study: {', '.join(missing)}")
     if table.empty:
         raise ValueError("the table has no rows to plot")
-    emulated = set(table.precision[table.emulated])
-    # The column tells only of the attempt that gave x, if any did. A run without a report has no device.
-    devices = table.get("device", [None] * len(table))
-    for precision, device in zip(table.precision, devices, strict=True):
-        if CLIMB in precision and _is_emulated(precision.partition(CLIMB)[0], device):
+    # The column `emulated` describes only the attempt that gave x, so a ladder's first rung is tested too.
+    runs = table.reindex(columns=["precision", "emulated", "device", "last_precision"])
+    emulated, has_climbed = set(), []
+    for precision, was_emulated, device, last in runs.itertuples(index=False):
+        first = precision.partition(RUNG_SEPARATOR)[0]
+        if was_emulated or (first != precision and _is_emulated(first, device)):
             emulated.add(precision)
+        has_climbed.append(last in PRECISIONS and first not in (last, "auto"))
     labels = [_label(precision, precision in emulated) for precision in table.precision]
     if table.refine.nunique() > 1:
         labels = [f"{label}, {refine}" for label, refine in zip(labels, table.refine, strict=True)]
     shorts = [_short(precision, precision in emulated) for precision in table.precision]
-    lasts = table.get("last_precision", [None] * len(table))
-    climbed_to = [
-        last if last in PRECISIONS and precision.partition(CLIMB)[0] not in (last, "auto") else ""
-        for precision, last in zip(table.precision, lasts, strict=True)
-    ]
     is_emulated = table.precision.isin(emulated)
-    return table.assign(series=labels, short=shorts, is_emulated=is_emulated, climbed_to=climbed_to)
+    return table.assign(series=labels, short=shorts, is_emulated=is_emulated, has_climbed=has_climbed)
 
 
 def _is_emulated(precision: str, device: object) -> bool:
@@ -69,17 +68,17 @@ def _is_emulated(precision: str, device: object) -> bool:
 class Curve(NamedTuple):
     """One run of a study, or one attempt of a report."""
 
-    label: str  # of its line
+    label: str  # of the Matplotlib line
     name: str  # in the legend
     precision: str
     is_emulated: bool
     status: str
     history: Sequence[float]
-    error: float  # of the answer, for a run that needed no iteration
-    start: int = 0
+    error: float  # the backward error of x, which is drawn if the history is empty
+    start: int = 0  # the number of iterations in earlier attempts
     refine: str = "auto"
     matrix: str = ""
-    climbed_to: str = ""
+    has_climbed: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -98,7 +97,7 @@ def _of_report(report: Report) -> Iterator[Curve]:
     start = 0
     has_methods = len({attempt.method for attempt in report.attempts}) > 1
     for attempt in report.attempts:
-        # A report tells of emulation only for its last attempt.
+        # `report.emulated` describes only the last attempt.
         emulated = _is_emulated(attempt.precision, attempt.device)
         short = _short(attempt.precision, emulated)
         yield Curve(
@@ -133,14 +132,14 @@ def _of_table(table: Any) -> Iterator[Curve]:
             error=getattr(row, "backward_error", 0.0),
             refine=row.refine,
             matrix=name_of_matrix(row.matrix),
-            climbed_to=row.climbed_to,
+            has_climbed=row.has_climbed,
         )
 
 
 def benchmark_cases(benchmark: Any, **wanted: object) -> dict[str, list[Any]]:
-    """Return the `wanted` results at the largest order of each problem, under a heading for each case.
+    """Return the results that match `wanted`, at the largest order of each problem, grouped by heading.
 
-    The solvers that failed on such a case come last in it, and their seconds are None.
+    The solvers that failed on a case come last in its group, and their `seconds` are None.
     """
     results, failures = _read(benchmark)
     for key, value in wanted.items():
@@ -160,7 +159,7 @@ def benchmark_cases(benchmark: Any, **wanted: object) -> dict[str, list[Any]]:
 
 
 def _read(benchmark: Any) -> tuple[list[Any], list[Any]]:
-    """Return the results that have a time, and those of the solvers that failed."""
+    """Validate a benchmark, and return its timed results and its failures."""
     data = benchmark
     if isinstance(benchmark, str | os.PathLike):
         try:
@@ -169,8 +168,8 @@ def _read(benchmark: Any) -> tuple[list[Any], list[Any]]:
             raise ValueError(f"{benchmark} is not JSON: {error}") from None
     if not (isinstance(data, Mapping) and isinstance(data.get("results"), list)):
         raise ValueError("a benchmark is a JSON object with a list of results, and this has none")
-    if (version := data.get("format_version")) != _FORMAT:
-        raise ValueError(f"the benchmark has format_version {version!r}, and only {_FORMAT} can be read")
+    if (version := data.get("format_version")) != _VERSION:
+        raise ValueError(f"the benchmark has format_version {version!r}, and only {_VERSION} can be read")
     for i, result in enumerate(data["results"]):
         if missing := [key for key in _KEYS if not isinstance(result, Mapping) or key not in result]:
             raise ValueError(f"result {i} of the benchmark lacks {', '.join(missing)}")

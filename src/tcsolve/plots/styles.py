@@ -1,64 +1,58 @@
-"""How each format, ladder and refinement method looks. Markers and dashes alone tell them apart in grey."""
+"""The styles of formats, ladders and refinement methods, which stay distinct in greyscale."""
 
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tcsolve.precision import U
+from tcsolve.studies.experiment import RUNG_SEPARATOR
 from tcsolve.studies.extras import load_extra
-from tcsolve.studies.trial import CLIMB
 
 GREY = "#666666"
-LEAST = U / 4  # smaller errors are drawn here, since an exact zero has no logarithm
-LINE_WIDTH, MARKER_SIZE = 1.0, 4.0
-WIDENING = 1.1  # of a line, for each that lies on top of it
+SMALLEST_ERROR = U / 4  # smaller errors are drawn at this value, since zero has no logarithm
 CROSS: dict[str, Any] = {"marker": "x", "color": "black", "markersize": 4.5, "linestyle": "none", "zorder": 4}
-ARROW: dict[str, Any] = CROSS | {
-    "marker": r"$\uparrow$",
-    "markersize": 6,
-    "markeredgewidth": 0.3,
-}  # for a climb
+ARROW: dict[str, Any] = CROSS | {"marker": r"$\uparrow$", "markersize": 6, "markeredgewidth": 0.3}
 
 
 class Style(NamedTuple):
     colour: str
     marker: str | tuple[int, int, int]  # Matplotlib's name, or a star as (points, 1, angle)
-    dash: tuple[float, ...]  # lengths in points, on and off in turn
+    dash: tuple[float, ...]  # the lengths of dashes and gaps, in line widths
+    width: float = 1.0  # in points; a wider curve is drawn below narrower ones
 
-    def line(self, fill: str = "full", depth: int = 0) -> dict[str, Any]:
-        """Return the properties of a curve. One with `depth` others on top of it is wider than they are."""
+    def line(self, fill: str = "full") -> dict[str, Any]:
+        """Return the properties of a Matplotlib line."""
         is_star = isinstance(self.marker, tuple)
-        width = LINE_WIDTH + WIDENING * depth
         face = "white" if fill == "none" else self.colour
-        if is_star and fill == "full":  # paler, so that the marker of its first rung shows on it
-            face = "#" + "".join(f"{(c + 255) // 2:02x}" for c in bytes.fromhex(self.colour[1:]))
-        if is_star and fill not in ("full", "none"):  # half a star cannot be filled
-            face = "0.75"
+        if is_star and fill != "none":  # a tint, since a star cannot be half filled or hide its first rung
+            face = self.colour + "80" if fill == "full" else "0.75"
         return {
             "color": self.colour,
-            "linewidth": width,
-            "linestyle": (0, tuple(length / width for length in self.dash)) if self.dash else "-",
+            "linewidth": self.width,
+            "linestyle": (0, self.dash) if self.dash else "-",
             "marker": self.marker,
-            "markersize": MARKER_SIZE * (1.6 if is_star else 1) + 2 * WIDENING * depth,
+            "markersize": 7 if is_star else 2.5 + 1.5 * self.width,
             "markeredgewidth": 0.4 if is_star else 0.7,
             "fillstyle": "full" if fill == "none" else fill,
             "markerfacecolor": face,
             "markerfacecoloralt": "white",
+            "zorder": 3 - self.width / 10,
         }
 
     def point(self, fill: str = "full") -> dict[str, Any]:
-        return self.line(fill) | {"linestyle": "none"}
+        return self._replace(width=1).line(fill) | {"linestyle": "none"}
 
 
-# Formats that often coincide, fp16 with tf32 and fp16x3 with fp32, pair a dark colour with a light one.
+# The curves of tf32 and fp16 often coincide, as do those of fp16x3 and fp32.
+# The first of each pair is light and wide, so that it shows from under the second.
 FORMATS = {
     "fp8": Style("#882255", "v", (1, 1)),
     "int8": Style("#999933", "<", (3, 1, 1, 1, 1, 1)),
     "fp16-sparse": Style("#56b4e9", ">", (1, 2.5)),
     "bf16": Style("#d55e00", "^", (4, 1.5, 1, 1.5)),
     "fp16": Style("#0060a8", "o", ()),
-    "tf32": Style("#f0b030", "s", (4, 1.5)),
-    "fp16x3": Style("#dd8fbb", "D", (2, 1)),
+    "tf32": Style("#f0b030", "s", (2, 0.75), width=2),
+    "fp16x3": Style("#dd8fbb", "D", (1, 0.5), width=2),
     "fp32": Style("#007a55", "P", (7, 1.5)),
     "fp64": Style("#000000", "d", (7, 1, 2, 1)),
 }
@@ -72,22 +66,34 @@ def styles_of(precisions: Iterable[str]) -> dict[str, Style]:
     stars = itertools.cycle(_STARS)
     styles = {}
     for name in dict.fromkeys(precisions):
-        if name == "auto":
-            styles[name] = _AUTO
-        elif name in FORMATS:
-            styles[name] = FORMATS[name]
-        else:
-            first = FORMATS.get(name.partition(CLIMB)[0], _AUTO)
-            styles[name] = _AUTO._replace(colour=first.colour, marker=next(stars))
+        first = FORMATS.get(name.partition(RUNG_SEPARATOR)[0], _AUTO)
+        is_ladder = RUNG_SEPARATOR in name
+        styles[name] = _AUTO._replace(colour=first.colour, marker=next(stars)) if is_ladder else first
     return styles
 
 
 def fills_of(refinements: Iterable[str]) -> dict[str, str]:
-    """Return how each method's markers are filled. If there is only one, they are full."""
+    """Return the fill of each refinement method's markers. A single method has solid markers."""
     names = list(dict.fromkeys(refinements))
     return {name: _FILLS.get(name, "right") if len(names) > 1 else "full" for name in names}
 
 
 def halo() -> list[Any]:
-    """Return path effects that keep a mark legible on top of others."""
+    """Return a white outline, which keeps a text or a line legible on top of others."""
     return [load_extra("matplotlib.patheffects").withStroke(linewidth=2, foreground="white")]
+
+
+def key(label: str, **properties: Any) -> Any:
+    """Return an entry of a legend. Without `properties` the entry is only text."""
+    return load_extra("matplotlib.lines").Line2D([], [], label=label, **{"linestyle": "none"} | properties)
+
+
+def method_keys(fills: dict[str, str]) -> list[Any]:
+    """Return a legend entry for each refinement method, if there are several."""
+    return [key(name, **Style(GREY, "h", ()).point(fill)) for name, fill in fills.items() if len(fills) > 1]
+
+
+def symbol_keys(failed: bool, emulated: bool, climbed: bool, cause: str = "failed") -> list[Any]:
+    """Return the legend entries that explain the cross, the dagger and the arrow, if these are drawn."""
+    keys = key(cause, **CROSS), key("† emulated"), key("climbed", **ARROW)
+    return list(itertools.compress(keys, [failed, emulated, climbed]))

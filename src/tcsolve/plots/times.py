@@ -1,4 +1,4 @@
-"""The plot of a benchmark: a bar for each solver, split into phases."""
+"""The timing plot: a bar for each solver of a benchmark, split into phases."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tcsolve.plots.data import benchmark_cases
-from tcsolve.plots.legend import Key, finish
-from tcsolve.plots.panel import lay_out, name_rows, note_size, panel, size_of, wrap
+from tcsolve.plots.layout import finish, font_size, label_rows, prepare_axes
 from tcsolve.studies.extras import load_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# A colour and a hatch for each phase. Neighbours differ in lightness too.
+# Each phase has a colour and a hatch pattern. Adjacent phases also differ in lightness.
 _PHASES = {"scale": ("#222222", ""), "factor": ("#4477aa", ""), "refine": ("#f6d98a", "/////")}
 _OTHERS = ("#88ccaa", "....."), ("#cc6677", "xxxxx"), ("#ccddff", "\\" * 5), ("#aa4499", "|||||")
 _NOT_SPLIT = "#cccccc", ""
@@ -32,10 +31,10 @@ def phases(
     ax: Axes | None = None,
     legend: bool = True,
 ) -> Axes:
-    """Draw the times of a benchmark as bars, a bar for each solver, split into phases.
+    """Draw the time of each solver in a benchmark as a bar, split into phases.
 
-    Time that belongs to no phase is grey, as is all the time of a solver that tells of none. A solver
-    that failed has a cross in place of its bar.
+    Grey is time that belongs to no phase, which is the whole bar if the solver reports no phases.
+    A solver that failed has a cross instead of a bar.
 
     Parameters
     ----------
@@ -46,11 +45,11 @@ def phases(
     matrix : str, optional
         Draw only this matrix.
     n : int, optional
-        The order to draw; by default the largest of each problem.
+        Draw only this order. The default is the largest order of each problem.
     ax : matplotlib.axes.Axes, optional
-        Where to draw; by default a new figure.
+        The axes to draw in. By default a new figure is made.
     legend : bool
-        Draw a legend, inside the axes and above the data.
+        Whether to draw a legend, which goes below the axes.
 
     Returns
     -------
@@ -58,45 +57,40 @@ def phases(
     """
     cases = benchmark_cases(benchmark, problem=problem, matrix=matrix, n=n)
     results = [result for case in cases.values() for result in case]
-    # Each case takes one more line, for its heading.
+    # A row is left free above each case, for its heading.
     y = np.arange(len(results)) + np.repeat(np.arange(len(cases)) + 1, [len(case) for case in cases.values()])
     seconds = np.array([result["seconds"] or 0.0 for result in results])
     unit, scale = ("s", 1.0) if seconds.max() >= 1 else ("ms", 1e3)
     totals = scale * seconds
     parts = [result.get("phases") or {} for result in results]
 
-    ax = panel(ax, height=max(2.2, 1.2 + 0.28 * y[-1]))
-    done = np.zeros(len(results))
+    ax = prepare_axes(ax, height=max(2.2, 1.2 + 0.28 * y[-1]))
+    elapsed = np.zeros(len(results))
     others = itertools.cycle(_OTHERS)
     keys = []
     for name in dict.fromkeys(name for part in sorted(parts, key=len, reverse=True) for name in part):
         widths = scale * np.array([part.get(name, 0.0) for part in parts])
-        look = _look(*(_PHASES.get(name) or next(others)))
-        ax.barh(y, widths, left=done, label=name, **look)
-        keys.append(Key(load_extra("matplotlib.patches").Patch(**look), name))
-        done += widths
-    rest = ax.barh(y, (totals - done).clip(0), left=done, label="not split", **_look(*_NOT_SPLIT))
-    keys.append(Key(load_extra("matplotlib.patches").Patch(**_look(*_NOT_SPLIT)), "not split"))
+        keys.append(_draw_bars(ax, y, widths, elapsed, name, *(_PHASES.get(name) or next(others))))
+        elapsed += widths
+    keys.append(_draw_bars(ax, y, (totals - elapsed).clip(0), elapsed, "not split", *_NOT_SPLIT))
 
     ax.set(xlabel=f"time ({unit})", ylim=(y[-1] + 0.7, -0.6))
-    ax.locator_params(axis="x", nbins=5)
-    name_rows(ax, y, [result["solver"] for result in results])
-    lay_out(ax)
-    size, room = note_size(ax), 0.92 * size_of(ax)[0]
-    texts = [_note(result, total, unit) for result, total in zip(results, totals, strict=True)]
-    notes = ax.bar_label(rest, texts, padding=2, fontsize=size)
-    # The share of the width that is left for each bar, if its note is to end inside the axes
-    shares = np.array([max(0.2, 1 - (size_of(ax, note)[0] + 2) / room) for note in notes])
-    ax.set_xlim(0, (np.maximum(totals, done) / shares).max() or 1)
-    for heading, line in zip(cases, np.setdiff1d(np.arange(y[-1]), y), strict=True):
-        place: dict[str, Any] = {"transform": ax.get_yaxis_transform(), "va": "center"}
-        wrap(ax, ax.text(0.02, line + 0.1, heading, fontsize=size, style="italic", **place), room)
-    finish(ax, keys, legend)
-    return ax
+    ax.locator_params(axis="x", nbins="auto")
+    ax.spines[["top", "right"]].set_visible(False)
+    label_rows(ax, y, [result["solver"] for result in results])
+    style: dict[str, Any] = {"transform": ax.get_yaxis_transform(), "va": "center"}
+    for row, result, total in zip(y, results, totals, strict=True):
+        ax.text(1.02, row, _note(result, total, unit), size=0.88 * font_size(ax), **style)
+    for row, heading in zip(np.setdiff1d(np.arange(y[-1]), y), cases, strict=True):
+        ax.text(0.02, row + 0.1, heading, size=0.88 * font_size(ax), style="italic", **style)
+    return finish(ax, keys, legend)
 
 
-def _look(colour: str, hatch: str) -> dict[str, Any]:
-    return {"facecolor": colour, "hatch": hatch, "edgecolor": "#444444", "linewidth": 0}
+def _draw_bars(ax: Axes, y: Any, widths: Any, left: Any, label: str, colour: str, hatch: str) -> Any:
+    """Draw one phase of every solver, and return the legend entry of that phase."""
+    style: dict[str, Any] = {"facecolor": colour, "hatch": hatch, "edgecolor": "#444444", "linewidth": 0}
+    ax.barh(y, widths, left=left, label=label, **style)
+    return load_extra("matplotlib.patches").Patch(label=label, **style)
 
 
 def _note(result: Mapping[str, Any], total: float, unit: str) -> str:

@@ -1,1 +1,1 @@
-"""Accuracy studies: the making of test matrices, and sweeps over precisions."""
+"""Accuracy studies: the generation of test matrices, and sweeps over precisions and refinement methods."""

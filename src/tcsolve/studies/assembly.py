@@ -1,4 +1,4 @@
-"""Building a square matrix in strips of rows, so that no temporary is as large as the matrix."""
+"""Assembly of a square matrix in strips of rows, so that no temporary is as large as the matrix."""
 
 import math
 import numbers
@@ -12,15 +12,16 @@ from tcsolve.device import CPU, Device, device_of, named
 from tcsolve.device.layout import spans
 from tcsolve.options import parse, require_count
 
-Rows = Callable[[Array], Array]  # from row numbers to those rows, in double precision
+Rows = Callable[[Array], Array]  # maps row indices to those rows of the matrix, in double precision
 
-# Entries in a strip: few enough for a CPU's cache, and enough to hide a GPU's launches.
+# The entries in a strip: few enough to fit a CPU's cache, or enough to amortize a GPU's kernel launches.
 _STRIP_ON_CPU, _STRIP_ON_GPU = 2**16, 2**23
-_LEAST_STRIPS = _LEAST_HEIGHT = 16  # a strip is a small part of the matrix, yet repays its products
+_MIN_STRIPS = 16  # keeps the temporaries small beside the matrix
+_MIN_HEIGHT = 16  # keeps the matrix products on a strip efficient
 
 
 class Assembly:
-    """The checked order, type, seed and device of a matrix that is about to be built."""
+    """The validated order, dtype, random generator and device of a matrix that is to be built."""
 
     def __init__(self, n: int, dtype: DTypeLike, seed: int, device: str | None) -> None:
         require_count("n", n)
@@ -36,9 +37,9 @@ class Assembly:
         self.is_complex: bool = self.dtype.kind == "c"
 
     def build(self, rows: Rows, hermitian: bool = False) -> Array:
-        """Return the matrix. If `hermitian`, it is exactly so, whatever rounding `rows` suffers."""
+        """Return the matrix. With `hermitian` it is exactly Hermitian, despite rounding errors in `rows`."""
         entries = _STRIP_ON_GPU if self.device.is_gpu else _STRIP_ON_CPU
-        height = max(_LEAST_HEIGHT, min(entries // self.n, self.n // _LEAST_STRIPS))
+        height = max(_MIN_HEIGHT, min(entries // self.n, self.n // _MIN_STRIPS))
         with self.device.active():
             a = self.xp.empty((self.n, self.n), self.dtype)
             for span in spans(0, self.n, height):
@@ -50,7 +51,7 @@ class Assembly:
 
 
 def diagonal(i: Array) -> tuple[Array, Array]:
-    """Return the index of the matrix's diagonal within its rows `i`."""
+    """Return the indices of the matrix's diagonal entries in the strip that holds rows `i`."""
     return device_of(i).xp.arange(len(i)), i
 
 

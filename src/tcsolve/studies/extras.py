@@ -1,11 +1,11 @@
-"""The libraries of the extra 'plots', which are imported only when they are used."""
+"""Lazy imports of pandas and Matplotlib, which come with the optional extra 'plots'."""
 
 import importlib
 from typing import Any
 
 
 def load_extra(module: str) -> Any:
-    """Import pandas or a module of Matplotlib; this is the only place that does."""
+    """Import pandas or a module of Matplotlib, and name the extra to install if the import fails."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -7,14 +7,14 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.studies.assembly import Assembly, Rows
 
-_ROUNDS = 3  # `Unitary` says why
-_LEAST_BLOCK = 64  # up to this order, Q is a Haar matrix
+_ROUNDS = 3  # the docstring of `Unitary` gives the reason
+_MIN_BLOCK = 64  # up to this order, Q is a Haar matrix
 
 
 def normal_rows(job: Assembly) -> Rows:
-    """Return rows of independent normal entries of variance 1.
+    """Return a function that computes rows of independent normal entries of variance 1.
 
-    Each entry is the Box–Muller transform of a hash of its position, so it needs no generator's state.
+    Each entry is the Box–Muller transform of a hash of its position, so strips need no shared state.
     """
     xp = job.xp
     key = job.rng.integers(2**64, dtype=np.uint64)
@@ -31,7 +31,7 @@ def normal_rows(job: Assembly) -> Rows:
 
 
 def _hash(z: Array) -> Array:
-    """Mix 64-bit counters in place, with the constants of SplitMix64."""
+    """Hash 64-bit counters in place, with the constants of SplitMix64."""
     for factor, shift in (0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31):
         z *= np.uint64(factor)
         z ^= z >> np.uint64(shift)
@@ -39,17 +39,17 @@ def _hash(z: Array) -> Array:
 
 
 class Unitary:
-    """A random orthogonal or unitary matrix Q that costs O(n√n) a row to apply.
+    """A random orthogonal or unitary matrix Q, whose product with a vector costs O(n√n).
 
-    Each round shuffles the coordinates, flips their signs, and multiplies groups of about √n of them by a
-    Haar matrix. Two rounds let every coordinate reach nearly every other. After three, the entries of Q are
-    close to normal, and LU meets the growth that it meets with a Haar Q.
+    Each round permutes the coordinates, flips their signs at random, and multiplies groups of about √n
+    coordinates by a Haar matrix. After two rounds Q is nearly dense. After three, its entries are close to
+    normally distributed, and LU has the same growth factor as with a Haar distributed Q.
     """
 
     def __init__(self, job: Assembly) -> None:
         n, rng = job.n, job.rng
         self._xp = job.xp
-        self._block = min(n, max(_LEAST_BLOCK, math.isqrt(n)))
+        self._block = min(n, max(_MIN_BLOCK, math.isqrt(n)))
         self._rounds = []
         for _ in range(_ROUNDS):
             order, signs = rng.permutation(n), rng.choice([-1.0, 1.0], n)
@@ -75,6 +75,7 @@ class Unitary:
 
 
 def _haar(job: Assembly, n: int) -> Array:
+    """Return a Haar distributed matrix: the Q of a Gaussian matrix, with the diagonal of R made positive."""
     g: Array = job.rng.standard_normal((n, n))
     q, r = np.linalg.qr(g + 1j * job.rng.standard_normal((n, n)) if job.is_complex else g)
     return np.asarray(q * np.sign(r.diagonal()))

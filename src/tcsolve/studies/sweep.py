@@ -7,8 +7,8 @@ from typing import Any
 from tcsolve.device import named
 from tcsolve.options import parse
 from tcsolve.progress import observing
+from tcsolve.studies.experiment import RUNG_SEPARATOR, Experiment
 from tcsolve.studies.extras import load_extra
-from tcsolve.studies.trial import CLIMB, Trial
 
 UNNAMED = "a"  # the name of a matrix that is passed alone
 
@@ -23,27 +23,28 @@ def study(
     progress: bool = True,
     **options: Any,
 ) -> Any:
-    """Solve with every matrix, precision and refinement method, and return a table of what happened.
+    """Solve with every matrix, precision and refinement method, and return a table of the results.
 
-    A run that fails is a row, and so are its warnings. Square matrices go to `solve`, and the others to
-    `lstsq`. Each is also solved by SciPy, and with extended residuals. It needs the extra ``plots``.
+    Square matrices are passed to `solve`, and rectangular ones to `lstsq`. A run that fails or warns does
+    not stop the study; its row records the message. For comparison, each system is also solved by SciPy, and
+    with extended-precision residuals for a reference solution. This function needs the extra ``plots``.
 
     Parameters
     ----------
     matrices : array_like or mapping
-        One (M, N) matrix, or a mapping from names to matrices. In place of a matrix, a function without
-        arguments that returns it keeps only one in memory at a time.
+        One (M, N) matrix, or a mapping from names to matrices. A matrix may be given as a function without
+        arguments that returns it, so that only one matrix is in memory at a time.
     precisions : str or iterable
         Values of `solve`'s `precision`, each tried alone: a format, ``"auto"``, or a ladder. So
-        ``["fp16", ("fp16", "fp32")]`` is two runs. The CPU emulates the Tensor Core formats. One that is
-        only ever emulated, as ``"fp8"`` is, runs there whatever the device, and so does its ladder.
+        ``["fp16", ("fp16", "fp32")]`` is two runs. The CPU emulates the Tensor Core formats. A format
+        that exists only in emulation, such as ``"fp8"``, always runs on the CPU, as does any ladder with it.
     refinements : str or iterable of str
         Values of `solve`'s `refine`.
     b : (M,) or (M, K) array_like, optional
-        The right-hand side for every matrix. By default it is normal, from a fixed seed.
+        The right-hand side for every matrix. The default is Gaussian, from a fixed seed.
     assume_a : str, optional
         As in `solve`. The whole matrix must have that structure, since errors are measured against it.
-        Without it, a named format factors a diagonal, triangular or banded matrix as a general one.
+        By default, a named format factors a diagonal, triangular or banded matrix as a general matrix.
     progress : bool
         Show a progress bar.
     **options
@@ -56,29 +57,29 @@ def study(
 
         - ``matrix``, ``n``, ``cond``: the name, the number of unknowns, and σmax / σmin. If M and N both
           exceed 2000, ``cond`` is an estimate from FP64 factors, usually less than 1% too low.
-        - ``precision``, ``refine``: what was asked for. A ladder is named as ``"fp16>fp32"``.
-        - ``converged``, ``status``, ``iterations``: as in the `Report`. A run without one has no
+        - ``precision``, ``refine``: the requested values. A ladder is written as ``"fp16>fp32"``.
+        - ``converged``, ``status``, ``iterations``: as in the `Report`. A run without a report has no
           iterations, and the status ``"singular"``, ``"not-positive-definite"``, ``"unavailable"`` (the
           GPU lacks the format), ``"out-of-memory"`` or ``"error"``.
-        - ``backward_error``: ``max |b - a x| / (|a| |x| + |b|)``, recomputed in FP64. Unlike the report's,
-          it makes no allowance for rows in which that denominator is negligible. For a rectangular matrix it
-          is normwise: an estimate of the least relative change to `a` and `b` that makes x the
+        - ``backward_error``: ``max |b - a x| / (|a| |x| + |b|)``, recomputed in FP64. Unlike the report, the
+          study makes no allowance for rows whose denominator is negligible. For a rectangular matrix the
+          error is normwise: an estimate of the smallest relative perturbation of `a` and `b` that makes x the
           least-squares or minimum-norm solution.
-        - ``forward_error``: ``max|x - exact| / max|exact|`` of the worst column, against the solution from
-          extended residuals. It is NaN if the matrix is too near singular or rank deficient to have one.
+        - ``forward_error``: the largest ``max|x - reference| / max|reference|`` over the columns. It is NaN
+          if the matrix is so nearly singular or rank deficient that there is no reference solution.
         - ``scipy_backward_error``, ``scipy_forward_error``: the same for SciPy's `solve` or `lstsq`.
         - ``emulated``, ``last_precision``, ``method``, ``device``: of the attempt that gave x.
-        - ``message``: the text of any error and warnings, and a remark if the format had no part in x.
+        - ``message``: the text of any error and warnings, and a remark if the format did not affect x.
         - ``history``: the backward error after each iteration, as in the `Report`.
         - ``seconds``: the wall time of scaling, factoring and refining, over all attempts; without a report,
-          the time until the error. It is one measurement, and for an emulated format that of the emulation.
+          the time until the error. It is a single measurement. For an emulated format it times the emulation.
 
     Raises
     ------
     ValueError, TypeError
-        For wrong shapes, values or options.
+        For invalid shapes, values or options.
     DeviceUnavailableError
-        If `device` is missing.
+        If `device` is not available.
 
     Examples
     --------
@@ -98,18 +99,18 @@ def study(
     with observing(progress) as observer:
         observer.begin("study", len(by_name) * len(runs))
         for name, a in by_name.items():
-            trial = Trial(f"matrix {name!r}", a() if callable(a) else a, b, assume_a, options)
+            experiment = Experiment(f"matrix {name!r}", a() if callable(a) else a, b, assume_a, options)
             for precision, refine in runs:
-                rows.append({"matrix": name, **trial.measure(precision, refine)})
+                rows.append({"matrix": name, **experiment.measure(precision, refine)})
                 observer.advance(note=f"{name}, {precision}, {refine}")
-            del trial  # or its matrix would stay while the next is made
+            del experiment  # frees its matrix before the next one is built
     return pandas.DataFrame(rows).astype({"iterations": "Int64"})
 
 
 def _checked_runs(
     precisions: object, refinements: object, options: Mapping[str, Any]
 ) -> list[tuple[str, str]]:
-    """Return the pairs to try, having raised for any option that would fail the study halfway."""
+    """Return the (precision, refine) pairs to run. Invalid options raise here, before any work is done."""
     for option, argument in ("precision", "precisions"), ("refine", "refinements"):
         if option in options:
             raise TypeError(f"study takes {argument}, one or several, in place of {option}")
@@ -130,8 +131,8 @@ def _listed(argument: str, value: object) -> list[Any]:
 
 
 def _name_of(precision: str | Sequence[str]) -> str:
-    """Check a format or a ladder, and return its name in the table. That name may be passed in again."""
-    if isinstance(precision, str) and CLIMB in precision:
-        precision = precision.split(CLIMB)
+    """Validate a format or a ladder, and return its name in the table, which `study` also accepts."""
+    if isinstance(precision, str) and RUNG_SEPARATOR in precision:
+        precision = precision.split(RUNG_SEPARATOR)
     ladder = parse({"precision": precision}).ladder
-    return CLIMB.join(rung.name for rung in ladder) or "auto"
+    return RUNG_SEPARATOR.join(rung.name for rung in ladder) or "auto"

@@ -1,4 +1,4 @@
-"""`tcsolve.study` measures truly, and turns failures into rows."""
+"""`tcsolve.study` reports the true errors, and records failures as rows."""
 
 import subprocess
 import sys
@@ -12,7 +12,7 @@ from support import nudged, spectrum
 import tcsolve
 from tcsolve import gallery
 from tcsolve.device import gpu_count
-from tcsolve.studies.accuracy import Fit
+from tcsolve.studies.accuracy import LeastSquaresAccuracy
 
 pytest.importorskip("pandas")
 
@@ -100,7 +100,7 @@ def test_seconds_add_up_the_attempts(monkeypatch):
     ]
     report = tcsolve.Report(True, np.zeros(1), np.zeros(1), 1.0, tuple(attempts))
     assert study({"one": np.eye(3), "zero": np.zeros((3, 3))}, "fp16").seconds.notna().all()
-    monkeypatch.setattr("tcsolve.studies.trial.solve_with_report", lambda a, b, **options: (b, report))
+    monkeypatch.setattr("tcsolve.studies.experiment.solve_with_report", lambda a, b, **options: (b, report))
     assert study(np.eye(3), "fp16").seconds.item() == 5
 
 
@@ -136,16 +136,16 @@ def test_the_least_squares_error_is_near_the_optimal_one(scale):
     x = scipy.linalg.lstsq(a, b)[0] * (1 + 1e-6 * np.sin(np.arange(8)))
     r = b - a @ x
     phi = np.linalg.norm(r) / np.linalg.norm(x)
-    # The least change to A, after Waldén, Karlson and Sun (1995)
+    # The smallest perturbation of A, after Waldén, Karlson and Sun (1995)
     least = min(phi, scipy.linalg.svdvals(np.hstack([a, phi * (np.eye(30) - np.outer(r, r) / (r @ r))]))[-1])
-    estimate = Fit(scale * a, scale * 3).backward_error(scale * b[:, None], x[:, None])
+    estimate = LeastSquaresAccuracy(scale * a, scale * 3).backward_error(scale * b[:, None], x[:, None])
     assert 0.5 < estimate / (least / 3) < 2
 
 
-def test_a_solution_that_is_not_the_shortest_has_an_error():
+def test_a_solution_that_is_not_of_minimum_norm_has_an_error():
     a, b = rectangular((8, 30), 2), np.ones((8, 1))
     x = scipy.linalg.lstsq(a, b)[0] + 1e-4 * scipy.linalg.null_space(a)[:, :1]
-    assert 1e-6 < Fit(a, 3).backward_error(b, x) < 1e-3
+    assert 1e-6 < LeastSquaresAccuracy(a, 3).backward_error(b, x) < 1e-3
 
 
 @pytest.mark.parametrize("shape", [(6, 3), (3, 6)])
@@ -159,7 +159,7 @@ def test_a_rank_deficient_matrix_has_no_forward_error(shape):
 @pytest.fixture
 def no_large_svd(monkeypatch):
     """Makes a matrix large from 41 rows and columns on."""
-    for module in "spectrum", "trial":
+    for module in "spectrum", "experiment":
         monkeypatch.setattr(f"tcsolve.studies.{module}.LARGEST_SVD", 40)
     svdvals, lstsq = scipy.linalg.svdvals, scipy.linalg.lstsq
 

@@ -1,4 +1,4 @@
-"""One system of a study, and the solves that are measured on it."""
+"""One linear system of a study, and the measurement of each solve with it."""
 
 import time
 import warnings
@@ -16,12 +16,12 @@ from tcsolve.driver.blocking import NARROWEST_LEAF
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.precision import PRECISIONS, double
 from tcsolve.report import Report
-from tcsolve.studies.accuracy import Fit, componentwise_error, forward_error
-from tcsolve.studies.spectrum import LARGEST_SVD, spectrum_of
+from tcsolve.studies.accuracy import LeastSquaresAccuracy, componentwise_error, forward_error
+from tcsolve.studies.spectrum import LARGEST_SVD, norm_and_cond
 
-CLIMB = ">"  # stands between the rungs in the name of a ladder
-_ALWAYS_FP64 = "diagonal", "triangular", "banded"  # methods
-_SEED_OF_B = 982451653  # not one that a user's matrix may share, or b would be its first row
+RUNG_SEPARATOR = ">"  # as in "fp16>fp32", the name of a ladder in the table
+_FP64_METHODS = "diagonal", "triangular", "banded"  # these ignore the requested format
+_SEED_OF_B = 982451653  # unusual, since b would equal the first row of a matrix drawn with the same seed
 _STATUS_OF_ERROR = {
     errors.SingularMatrixError: "singular",
     errors.NotPositiveDefiniteError: "not-positive-definite",
@@ -31,11 +31,11 @@ _STATUS_OF_ERROR = {
 
 
 class _Run(NamedTuple):
-    """What a solve gave, if anything, and the warnings and the error that came with it."""
+    """The outcome of one solve: its solution and report, if any, and its exception and warnings."""
 
     x: Array | None
     report: Report | None
-    complaints: list[Exception]
+    exceptions: list[Exception]
     elapsed: float
 
     @staticmethod
@@ -57,7 +57,7 @@ class _Run(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """The time of all attempts, which leaves out the estimates that only a report needs."""
+        """The time of all attempts. It excludes the error estimates, which only a report needs."""
         if self.report is None:
             return self.elapsed
         return sum(sum(attempt.seconds.values()) for attempt in self.report.attempts)
@@ -66,12 +66,12 @@ class _Run(NamedTuple):
     def status(self) -> str:
         if self.report is not None:
             return self.report.attempts[-1].status.value
-        error = self.complaints[0]
+        error = self.exceptions[0]
         return next((status for kind, status in _STATUS_OF_ERROR.items() if isinstance(error, kind)), "error")
 
 
-class Trial:
-    """A system, with its exact solution if that can be had, and SciPy's errors on it."""
+class Experiment:
+    """A linear system, with its reference solution, if one can be computed, and the errors of SciPy."""
 
     def __init__(self, name: str, a: Any, b: Any, assume_a: str | None, options: Mapping[str, Any]) -> None:
         self._a = _matrix(name, a, assume_a)
@@ -80,21 +80,21 @@ class Trial:
         host = to_host(self._a)
         self._b = _right_hand_side(name, host, b)
         self._in_fp64 = host.astype(double(host.dtype), copy=False)
-        self._exact = self._exact_solution()
-        norm, self._cond = spectrum_of(self._in_fp64, options.get("device"))
-        self._fit = None if self._is_square else Fit(self._in_fp64, norm)
-        peer = _Run.of(lambda: (self._solve_by_scipy(host), None))
-        self._peer_errors = {f"scipy_{kind}": value for kind, value in self._errors(peer.x).items()}
+        self._reference = self._reference_solution()
+        norm, self._cond = norm_and_cond(self._in_fp64, options.get("device"))
+        self._least_squares = None if self._is_square else LeastSquaresAccuracy(self._in_fp64, norm)
+        by_scipy = _Run.of(lambda: (self._solve_by_scipy(host), None))
+        self._scipy_errors = {f"scipy_{kind}": value for kind, value in self._errors(by_scipy.x).items()}
 
     def measure(self, precision: str, refine: str) -> dict[str, Any]:
-        """Solve the system, and return the figures of its row in the table."""
-        rungs = precision.split(CLIMB)
+        """Solve the system, and return the row of the table that describes this run."""
+        rungs = precision.split(RUNG_SEPARATOR)
         options = {**self._options, "precision": rungs if len(rungs) > 1 else precision, "refine": refine}
         if any(rung in PRECISIONS and PRECISIONS[rung].capability is None for rung in rungs):
             options["device"] = CPU.name
         run = self._solve(self._b, self._assume_a, **options)
-        if run.report and run.report.method in _ALWAYS_FP64 and precision != "auto" and not self._assume_a:
-            run = self._solve(self._b, "general", **options)  # it is the format that is under study
+        if run.report and run.report.method in _FP64_METHODS and precision != "auto" and not self._assume_a:
+            run = self._solve(self._b, "general", **options)  # so that the requested format is used
         report = run.report
         return {
             "n": self._a.shape[1],
@@ -105,24 +105,24 @@ class Trial:
             "status": run.status,
             "iterations": report.iterations if report else None,
             **self._errors(run.x),
-            **self._peer_errors,
+            **self._scipy_errors,
             "emulated": report is not None and report.emulated,
             "last_precision": report.precision if report else None,
             "method": report.method if report else None,
             "device": report.device if report else None,
-            "message": " ".join([*map(str, run.complaints), *self._remarks(report)]),
+            "message": " ".join([*map(str, run.exceptions), *self._remarks(report)]),
             "history": tuple(e for attempt in report.attempts for e in attempt.history) if report else (),
             "seconds": run.seconds,
         }
 
     def _remarks(self, report: Report | None) -> Iterator[str]:
-        """Say where the format had no part in x."""
+        """Yield a remark if the requested format did not affect x."""
         if report is None:
             return
-        if report.method in _ALWAYS_FP64:
+        if report.method in _FP64_METHODS:
             yield f"A {report.method} system is solved in FP64, whatever the format."
         elif report.method == "svd":
-            yield "The rank is in doubt, so x comes from an SVD in FP64."
+            yield "The matrix may be rank deficient, so x comes from an SVD in FP64."
         elif PRECISIONS[report.precision].tensor_core and min(self._a.shape) <= (
             self._options.get("leaf") or NARROWEST_LEAF
         ):
@@ -139,11 +139,11 @@ class Trial:
         driver = "gelsd" if min(a.shape) <= LARGEST_SVD else "gelsy"  # an SVD, or a pivoted QR
         return scipy.linalg.lstsq(a, self._b, lapack_driver=driver)[0]
 
-    def _exact_solution(self) -> Array | None:
+    def _reference_solution(self) -> Array | None:
         b, device = self._b.astype(double(self._b.dtype)), self._options.get("device")
         run = self._solve(b, self._assume_a, precision="fp64", residual="extended", device=device)
-        # Bad scaling alone does not keep refinement from the last digit.
-        trusted = all(isinstance(complaint, errors.ScalingWarning) for complaint in run.complaints)
+        # Refinement reaches full accuracy despite bad scaling, so only that warning is tolerated.
+        trusted = all(isinstance(warning, errors.ScalingWarning) for warning in run.exceptions)
         return run.x if trusted and run.status == "converged" else None
 
     def _errors(self, x: Array | None) -> dict[str, float]:
@@ -151,12 +151,12 @@ class Trial:
         if x is not None:
             b, x = _columns(self._b), _columns(x)
             with np.errstate(all="ignore"):
-                if self._fit is None:
+                if self._least_squares is None:
                     backward = componentwise_error(self._in_fp64, b, x)
                 else:
-                    backward = self._fit.backward_error(b, x)
-                if self._exact is not None:
-                    forward = forward_error(x, _columns(self._exact))
+                    backward = self._least_squares.backward_error(b, x)
+                if self._reference is not None:
+                    forward = forward_error(x, _columns(self._reference))
         return {"backward_error": backward, "forward_error": forward}
 
 
