@@ -59,6 +59,18 @@ def precision(request):
 
 
 @pytest.fixture
-def dear_factors(tune):
+def kept_ladder(monkeypatch):
+    """Have a small matrix's solver keep a ladder, as a large one's does."""
+    monkeypatch.setattr("tcsolve.driver.routes._LARGEST_KEPT", 0)
+
+
+@pytest.fixture(params=["small", "kept-ladder"])
+def either_solver(request):
+    if request.param == "kept-ladder":
+        request.getfixturevalue("kept_ladder")
+
+
+@pytest.fixture
+def dear_factors(tune, kept_ladder):
     """Have the model price a small factorization at hundreds of applications, as it does a large one."""
     tune(column=1e4, own_column=1e4)

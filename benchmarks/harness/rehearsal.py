@@ -21,8 +21,7 @@ from harness.kernel_work import measure_shares
 from harness.launches import Call
 from tcsolve.device import gpu
 from tcsolve.device.profile import Profile
-from tcsolve.direct import batch
-from tcsolve.driver import blocking
+from tcsolve.driver import blocking, routes
 from tcsolve.driver.cost import Cost
 from tcsolve.matrix import structure
 from tcsolve.refinement import loop
@@ -125,7 +124,7 @@ def _posing(small: int, n: int, profile: Profile) -> Iterator[None]:
         mock.patch.object(Cost, "__new__", staticmethod(enlarged)),
         mock.patch.object(loop, "floor_for", lambda _: floor_for(n)),
         mock.patch.object(blocking, "_LEAST_LEAVES", blocking._LEAST_LEAVES if small == n else 0),
-        scaled(batch, "LARGEST_ALONE"),
+        scaled(routes, "_LARGEST_ALONE_ON_GPU"),
         scaled(structure, "_LARGEST_SCANNED_AT_ONCE"),
     ):
         yield

@@ -10,6 +10,7 @@ from tcsolve import gallery, mpi, plots
 from tcsolve.api.factored import Factored
 from tcsolve.api.gradients.graph_breaks import break_graphs_at
 from tcsolve.api.pairs import cho_factor, cho_solve, lu_factor, lu_solve
+from tcsolve.api.pickles import register_earlier_names
 from tcsolve.api.reuse import factorize, load
 from tcsolve.api.solving import lstsq, lstsq_with_report, solve, solve_with_report
 from tcsolve.errors import (
@@ -51,3 +52,4 @@ __all__ = [
 ]
 
 break_graphs_at(sys.modules[__name__], gallery, mpi, plots, Solver, Factored, mpi.DistributedMatrix)
+register_earlier_names()

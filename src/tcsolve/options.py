@@ -76,7 +76,9 @@ def parse(options: Mapping[str, Any]) -> Settings:
     known = list(Options.__annotations__)
     for name in options:
         if name not in known:
-            hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(name, known, 1))
+            hint = "".join(
+                f" (did you mean {near!r}?)" for near in difflib.get_close_matches(name, known, 1, 0.8)
+            )
             raise TypeError(f"unknown option {name!r}{hint}; the options are {', '.join(known)}")
     values = dict(options)
     return _validated(Settings(_parse_ladder(values.pop("precision", "auto")), **values))

@@ -14,14 +14,14 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, device_of, load_cupy
+from tcsolve.direct.single import SmallFactors
 from tcsolve.driver.agreement import agree_on_problem
 from tcsolve.driver.determinant import find_determinant
-from tcsolve.driver.dispatch import Answer, answer, unwrap_operand, unwrap_to_keep
+from tcsolve.driver.dispatch import Answer, answer, answer_if_small, unwrap_operand, unwrap_to_keep
 from tcsolve.driver.groups import answer_in_groups
 from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.placement import Handover, Keep
-from tcsolve.driver.reused import solve_again
-from tcsolve.driver.routes import detect_structure
+from tcsolve.driver.routes import detect_structure, keeps_small_factors, solve_kept
 from tcsolve.driver.steps import Factorization
 from tcsolve.errors import not_finite, warn_caller
 from tcsolve.factors.determinant import Determinant
@@ -35,7 +35,7 @@ from tcsolve.matrix.distributed import identify
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.options import Refine, Settings, override, require_atol, require_one_of
 from tcsolve.progress import observing
 from tcsolve.report import Report
@@ -71,7 +71,7 @@ class Solver:
     def __init__(
         self,
         a: Matrix,
-        problem: Problem,
+        request: Request,
         restore: Restore,
         keep: Keep,
         may_borrow: bool = False,
@@ -81,24 +81,47 @@ class Solver:
         self.shape, self._comm, self._may_borrow = a.shape, a.comm, may_borrow
         self._lock = threading.RLock()  # whatever `_take` sets is read and written under it
         self._name = f"the one from call {a.comm.calls} on the communicator"
-        self._take(a, problem, restore, keep, handover)
+        self._take(a, request, restore, keep, handover)
 
     def _take(
-        self, a: Matrix, request: Problem, restore: Restore, keep: Keep, handover: Handover | None
+        self, a: Matrix, declared: Request, restore: Restore, keep: Keep, handover: Handover | None
     ) -> None:
-        """`request` has the structure that the caller declared."""
-        problem = request = request._replace(dtype=a.dtype) if request.is_kept else request
+        """`declared` has the structure that the caller named, which holds for later matrices too."""
+        is_kept = declared.problem.is_kept
+        request = declared._replace(dtype=a.dtype) if is_kept and declared.dtype != a.dtype else declared
+        self._declared = request
         if a.comm.size > 1:
-            problem = agree_on_problem(a, request)
-        elif request.is_kept:
-            problem = detect_structure(a.local, request)
+            request = agree_on_problem(a, request)
+        elif is_kept:
+            request = detect_structure(a.local, request)
+        self._small: SmallFactors | None = None
+        self._ladder: KeptLadder | None = None
         with np.errstate(all="ignore"):
-            self._ladder = KeptLadder(a, problem, keep, handover) if min(a.shape) else None
-        self._empty = None if self._ladder else a  # an empty matrix has no ladder
-        self.dtype, self._home, self._restore = a.dtype, a.device, restore
-        self._request, self._problem = request, problem
-        self._unrefined = replace(problem.settings, refine="none")
+            if keeps_small_factors(a, request):
+                if keep == "copy":
+                    a, keep = replace(a, local=a.local.copy("K")), "own"
+                factors = SmallFactors(a.local, request)
+                self._small = factors if factors.is_reliable else None
+            if min(a.shape) and not self._small:
+                self._ladder = KeptLadder(a, request, keep, handover)
+        self._matrix = None if self._ladder else a  # a small or an empty one; a ladder holds any other
+        self._own_bytes = 0 if self._ladder or keep == "borrow" else a.local.nbytes
+        self.dtype, self._home, self._restore, self._request = a.dtype, a.device, restore, request
+        self._unrefined: Request | None = None
         self._refusal: str | None = None
+
+    def _get_ladder(self) -> KeptLadder | None:
+        """Return the ladder, which a small matrix gets only now. An empty matrix has none."""
+        if self._small and self._matrix and not self._ladder:
+            self._ladder = KeptLadder(self._matrix, self._request, "borrow")
+        return self._ladder
+
+    def _get_matrix(self) -> Matrix | None:
+        return self._ladder.matrix if self._ladder else self._matrix
+
+    def _release(self, refusal: str) -> None:
+        self._ladder = self._small = self._matrix = None
+        self._own_bytes, self._refusal = 0, refusal
 
     @property
     def _factorization(self) -> Factorization | None:
@@ -121,9 +144,11 @@ class Solver:
                     self._ladder.matrix.device.wait_for_stream()
 
     def _factor(self) -> None:
+        if self._small:
+            return
         with self._comm.guard(), self._turn("factorize"):
             if self._ladder:
-                with observing(self._problem.settings.progress) as observer:
+                with observing(self._request.settings.progress) as observer:
                     self._ladder.factor_ahead(observer)
 
     # ---- Solving
@@ -159,13 +184,8 @@ class Solver:
         array
             x, of the same kind and on the same device as the matrix was.
         """
-        # The usual call of an inner loop has nothing to convert or to check.
-        is_usual = x0 is tol is maxiter is None and type(b) is np.ndarray
-        if is_usual and trans in _TRANS and refine in (None, "none"):
-            with self._lock:
-                settings = self._problem.settings if refine is None else self._unrefined
-                if b.dtype == self.dtype and (x := self._solve_again(b, trans, settings)) is not None:
-                    return x
+        if x0 is tol is maxiter is None and (x := self._solve_usual(b, trans, refine)) is not None:
+            return x
         return self._solve(b, trans, False, x0, tol=tol, refine=refine, maxiter=maxiter).x
 
     def solve_with_report(
@@ -181,12 +201,28 @@ class Solver:
         """Return the x of `solve`, and a `Report` on it."""
         return self._solve(b, trans, True, x0, tol=tol, refine=refine, maxiter=maxiter)[:2]
 
-    def _solve_again(self, b: Array | Matrix, trans: Trans, settings: Settings) -> Any:
-        """Return x by the short route, or None. The caller holds the lock."""
-        if self._ladder is None or not isinstance(b, np.ndarray):
-            return None
-        x = solve_again(self._ladder, b, trans, settings)
-        return None if x is None else self._restore(x)
+    def _solve_usual(self, b: Any, trans: Trans, refine: Refine | None = None) -> Any:
+        """Return x if small factors give it, and b needs no conversion, as in an inner loop; or else None."""
+        with self._lock:
+            is_usual = type(b) is np.ndarray and b.dtype == self.dtype and b.ndim in (1, 2) and b.size
+            if not (self._small and is_usual and len(b) == self.shape[0] and trans in _TRANS):
+                return None
+            request = self._request
+            if refine == "none":
+                if self._unrefined is None:
+                    self._unrefined = request._replace(settings=replace(request.settings, refine="none"))
+                request = self._unrefined
+            elif refine is not None:
+                return None
+            if trans != "N":
+                request = request._replace(trans=trans)
+            with np.errstate(all="ignore"):
+                solution = solve_kept(self._small, b.reshape(len(b), -1), request)
+            if solution is None:
+                return None
+            x = self._restore(solution.x.T.astype(b.dtype, order="C", copy=False).reshape(b.shape))
+        warn_caller(solution.warning)
+        return x
 
     def _solve(
         self,
@@ -204,41 +240,42 @@ class Solver:
             b = unwrap_operand(b, "b", self._comm)
             x0 = None if x0 is None else unwrap_operand(x0, "x0", self._comm)
             held.enter_context(self._lock)
-            settings = override(self._problem.settings, options)
-            check_finite = self._problem.check_finite if check_finite is None else check_finite
+            settings = override(self._request.settings, options)
+            check_finite = self._request.check_finite if check_finite is None else check_finite
             shape = self.shape if trans == "N" else self.shape[::-1]
-            layout = RhsLayout(shape, b.shape, scalar_divides=not self._problem.is_kept)
+            layout = RhsLayout(shape, b.shape, scalar_divides=not self._request.problem.is_kept)
             dtype = result_dtype(self.dtype, b.dtype)
             if x0 is not None:
                 if isinstance(x0, Matrix) != isinstance(b, Matrix):
                     raise ValueError("x0 and b must both be distributed, or both be whole")
                 if not isinstance(x0, Matrix):
                     x0 = stack_guess(x0, layout, dtype, check_finite)
-            if not report and (x := self._solve_again(b, trans, settings)) is not None:
-                return Answer(x, None, None, [])
             operands = {"b": identify(b), "x0": identify(x0)}
             with self._turn(
                 "solve", **operands, trans=trans, report=report, check_finite=check_finite, **options
             ):
-                problem = self._problem._replace(settings=settings, check_finite=check_finite)
-                problem = problem._replace(
-                    dtype=dtype, trans=trans, wants_report=report, wants_estimates=estimates
-                )
-                a = self._ladder or self._home.xp.empty(self.shape)
-                if isinstance(b, Matrix):
-                    found = answer_in_groups(a, b, x0, shape, problem)
-                else:
-                    found = answer(a, b, layout, problem._replace(x0=x0), self._restore)
+                request = self._request._replace(settings=settings, check_finite=check_finite, dtype=dtype)
+                request = request._replace(trans=trans, wants_report=report, wants_estimates=estimates)
+                found = None
+                if self._small and not isinstance(b, Matrix):
+                    found = answer_if_small(self._small, b, layout, request, self._restore)
+                if found is None:
+                    a = self._get_ladder() or self._home.xp.empty(self.shape)
+                    if isinstance(b, Matrix):
+                        found = answer_in_groups(a, b, x0, shape, request)
+                    else:
+                        found = answer(a, b, layout, request._replace(x0=x0), self._restore)
         warn_caller(found.warning)
         return found
 
     def _reset_options(self, *names: str) -> None:
         """Give these options their defaults."""
         with self._lock:
-            settings = replace(self._problem.settings, **{name: getattr(Settings(), name) for name in names})
-            self._request, self._problem = (
-                each._replace(settings=settings) for each in (self._request, self._problem)
+            settings = replace(self._request.settings, **{name: getattr(Settings(), name) for name in names})
+            self._declared, self._request = (
+                each._replace(settings=settings) for each in (self._declared, self._request)
             )
+            self._unrefined = None
 
     def aspreconditioner(self) -> Any:
         """Return one unrefined application of the factors, as a ``LinearOperator``.
@@ -256,19 +293,25 @@ class Solver:
 
     def _apply(self, b: Array, trans: Trans) -> Array:
         with self._comm.guard(), self._turn("a preconditioner", vector=b, trans=trans):
-            if self._factorization is None:
-                self._factor()
+            columns, dtype = b.reshape(len(b), -1), result_dtype(self.dtype, b.dtype)
+            if self._small:
+                settings = replace(self._request.settings, refine="none")
+                request = self._request._replace(settings=settings, dtype=dtype, trans=trans)
+                if solution := solve_kept(self._small, columns, request):
+                    return solution.x.T.astype(dtype, copy=False).reshape(b.shape)
+            if (ladder := self._get_ladder()) and not ladder.factorization:
+                with observing(self._request.settings.progress) as observer:
+                    ladder.factor_ahead(observer)
             if self._factorization is None:
                 raise np.linalg.LinAlgError(
                     "the matrix is empty, not finite or rank deficient: it has no factors"
                 )
             system = self._factorization.system_for(trans)
-            columns = b.reshape(len(b), -1)
             with system.device.active():
                 rhs = system.scale_in(system.device.to_device(to_vectors(columns, trans, self.dtype)))
                 vectors = system.scale_out(system.precondition(rhs.b), rhs.shifts)
                 x = from_vectors(vectors, columns.shape[1], trans).T
-                x = system.device.to_dtype(x, result_dtype(self.dtype, b.dtype))
+                x = system.device.to_dtype(x, dtype)
                 return device_of(b).to_device(x.reshape(-1, *b.shape[1:]))
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
@@ -304,11 +347,11 @@ class Solver:
                 raise ValueError(
                     f"only a square matrix has a determinant, and this one has shape {self.shape}"
                 )
-            found, warning = Determinant(1, 0.0, 0), None
-            if self._ladder:
-                with observing(self._problem.settings.progress) as observer:
-                    found, warning = find_determinant(self._ladder, atol, observer)
-            result = LogDeterminant(*found.split(self.dtype))
+            found, warning = self._small and self._small.find_determinant(), None
+            if not found and (ladder := self._get_ladder()):
+                with observing(self._request.settings.progress) as observer:
+                    found, warning = find_determinant(ladder, atol, observer)
+            result = LogDeterminant(*(found or Determinant(1, 0.0, 0)).split(self.dtype))
         warn_caller(warning)
         return result
 
@@ -331,16 +374,16 @@ class Solver:
             matrix, restore, keep = unwrap_to_keep(a, "borrow" if self._may_borrow else "copy")
             held.enter_context(self._turn("update"))
             stored_maxima = self._check_successor(matrix)
-            request, legacy, handover = self._request, None, Handover(stored_maxima)
+            declared, earlier, handover = self._declared, None, Handover(stored_maxima)
             if self._ladder:
-                request, legacy = self._ladder.expect_of_next(request), self._ladder.factors_for_reuse()
-            if legacy:
-                handover = Handover(stored_maxima, legacy.method.device, legacy.factors.factors.nbytes)
-            self._ladder, self._refusal = None, _EMPTIED  # the old matrix makes room for the new
-            self._take(matrix, request, restore, keep, handover)
-            if self._ladder and legacy:
-                self._ladder.inherit(legacy)
-            del legacy
+                declared, earlier = self._ladder.expect_of_next(declared), self._ladder.factors_for_reuse()
+            if earlier:
+                handover = Handover(stored_maxima, earlier.method.device, earlier.factors.factors.nbytes)
+            self._release(_EMPTIED)  # the old matrix makes room for the new
+            self._take(matrix, declared, restore, keep, handover)
+            if self._ladder and earlier:
+                self._ladder.inherit(earlier)
+            del earlier
             self._factor()
 
     def _check_successor(self, a: Matrix) -> Array | None:
@@ -355,13 +398,13 @@ class Solver:
                 f"the new matrix must have shape {self.shape}, not {a.shape}; call factorize for it"
             )
         require_agreement(self._comm, matrix=a.name)
-        if not (self._request.check_finite and min(a.shape)):
+        if not (self._declared.check_finite and min(a.shape)):
             return None
         with a.device.active():
             stored_maxima = a.scan()
         if not all(self._comm.allgather(bool(np.isfinite(stored_maxima).all()))):
-            if any(self._comm.allgather(self._ladder and self._ladder.matrix.overlaps(a))):
-                self._ladder, self._refusal = None, _EMPTIED  # a borrowed matrix was changed in place
+            if any(self._comm.allgather((old := self._get_matrix()) and old.overlaps(a))):
+                self._release(_EMPTIED)  # a borrowed matrix was changed in place
             raise not_finite("a")
         return stored_maxima
 
@@ -383,9 +426,10 @@ class Solver:
                 self._write(stream)
 
     def _write(self, stream: IO[bytes] | None) -> None:
-        a = self._ladder.matrix if self._ladder else self._empty
+        """Small factors are not written: they are made again on loading, with the same bits."""
+        a = self._get_matrix()
         assert a is not None
-        write_solver(stream, a, self._request, self._ladder, self._home.is_gpu)
+        write_solver(stream, a, self._declared, None if self._small else self._ladder, self._home.is_gpu)
 
     def __getstate__(self) -> tuple[bytes, Any]:
         """A pickle holds the file that `save` writes, and a sample of any other library's arrays."""
@@ -404,10 +448,11 @@ class Solver:
     def _read(self, reader: Reader, device: str | None, lay_out: LayOut | None) -> None:
         """Start from a saved solver, in place of `__init__`."""
         a, header = read_matrix(reader, device, lay_out)
-        Solver.__init__(self, a, header.problem, CPU.to_device, "own", handover=Handover())
+        Solver.__init__(self, a, header.request, CPU.to_device, "own", handover=Handover())
         with np.errstate(all="ignore"):
-            if self._ladder:
-                resume(self._ladder, reader, header)
+            if header.strategy and (ladder := self._get_ladder()):
+                self._small = None
+                resume(ladder, reader, header)
         if header.answers_on_gpu and self._ladder and self._ladder.matrix.device.is_gpu:
             self._home = self._ladder.home = self._ladder.matrix.device
             self._restore = self._home.to_device
@@ -418,12 +463,12 @@ class Solver:
     def nbytes(self) -> int:
         """The memory that this process holds for the factors and for the solver's own copy of the matrix."""
         with self._lock:
-            return self._ladder.nbytes if self._ladder else 0
+            return self._own_bytes + sum(each.nbytes for each in (self._small, self._ladder) if each)
 
     def close(self) -> None:
         """Release the memory. On a GPU it returns to CuPy's pool."""
         with self._lock:
-            self._ladder, self._refusal = None, _CLOSED
+            self._release(_CLOSED)
 
     def __enter__(self) -> Self:
         return self
@@ -434,7 +479,9 @@ class Solver:
     def __repr__(self) -> str:
         with self._lock:
             state = "closed" if self._refusal is _CLOSED else "no factors"
-            if factorization := self._factorization:
+            if self._small:
+                state = f"{self._small} on {CPU.name}"
+            elif factorization := self._factorization:
                 state = f"{factorization} on {factorization.method.device.name}"
             m, n = self.shape
             return f"<Solver {m} × {n} {self.dtype}: {state}, {self.nbytes / 2**20:.3g} MiB>"

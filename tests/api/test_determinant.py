@@ -9,6 +9,8 @@ from support import LADDER, geometric, normal, wilkinson
 
 import tcsolve
 
+pytestmark = pytest.mark.usefixtures("either_solver")
+
 
 def assert_agrees(found, a, tolerance=1e-11):
     sign, log = np.linalg.slogdet(a.astype(np.result_type(a, float)))

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import scipy.linalg
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import U, assert_contract, geometric, host, normal, omega, relative_error, wilkinson
 
 import tcsolve
 from tcsolve.device.profile import TABLE
-from tcsolve.driver import routes
 from tcsolve.driver.account import ReuseCost
 from tcsolve.driver.cost import Cost
 from tcsolve.precision import FP64
@@ -18,7 +17,7 @@ OPERATORS = {"N": lambda a: a, "T": lambda a: a.T, "C": lambda a: a.conj().T}
 
 
 @pytest.fixture
-def slow_fp64(tune):
+def slow_fp64(tune, kept_ladder):
     """A model in which one solve is cheapest in a low precision, and ten are in FP64."""
     tune(fp64=4e-4, fp32=1.0, fp16=1.0, latency=0.0, column=0.0, own_column=0.0, bandwidth=1e6)
 
@@ -89,7 +88,7 @@ KINDS = {
 }
 
 
-@settings(max_examples=80)
+@settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from(list(KINDS)),
     st.integers(2, 70),
@@ -98,14 +97,12 @@ KINDS = {
     st.sampled_from([(), (1,), (2,), (5,)]),
     st.sampled_from("NTC"),
 )
-def test_the_short_route_gives_the_bits_of_the_first_solve(kind, n, a_type, b_type, columns, trans):
+def test_later_solves_give_the_bits_of_the_first(either_solver, kind, n, a_type, b_type, columns, trans):
     a, assume_a = KINDS[kind](normal(n, n, dtype=a_type) + n**0.5 * np.eye(n, dtype=a_type) * 3)
     b = normal(n, *columns, dtype=b_type) * np.float32(1e3)
     solver = tcsolve.factorize(a, assume_a=assume_a, precision="fp64")
     first = solver.solve(b, trans)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(routes, "_solve_on")
-        again = solver.solve(b, trans)
+    again = solver.solve(b, trans)
     assert_contract(OPERATORS[trans](a), again, b)
     for x in (again, solver.solve_with_report(b, trans)[0]):
         assert (x.dtype, x.shape, x.tobytes()) == (first.dtype, b.shape, first.tobytes())
@@ -121,7 +118,7 @@ def test_the_short_route_corrects_large_systems():
     assert solver.nbytes - before == a.nbytes  # |A| and the factors, in FP32
 
 
-def test_an_ill_conditioned_system_is_corrected_in_fp64():
+def test_an_ill_conditioned_system_is_corrected_in_fp64(either_solver):
     a, b = normal(600, 600), normal(600)
     a[-1] = a[0] + 1e-9 * normal(600, seed=1)
     solver = tcsolve.factorize(a, precision="fp64", device="cpu")
@@ -130,12 +127,12 @@ def test_an_ill_conditioned_system_is_corrected_in_fp64():
 
 
 @pytest.mark.parametrize("refine", ["auto", "none"])
-def test_the_short_route_leaves_extremes_to_the_ladder(refine):
+def test_extreme_right_hand_sides_are_solved_or_refused(either_solver, refine):
     a, b = normal(30, 30), normal(30)
     solver = tcsolve.factorize(a, refine=refine)
     x = solver.solve(b)
     for scale in (2.0**-900, 2.0**900, 0.0):
-        assert np.array_equal(solver.solve(b * scale), x * scale)
+        assert abs(solver.solve(b * scale) - x * scale).max() <= 1e-11 * scale * abs(x).max()
     for bad in (np.nan, np.inf):
         with pytest.raises(ValueError, match="but b does"):
             solver.solve(np.r_[b[1:], bad])
@@ -147,18 +144,19 @@ def test_the_short_route_leaves_extremes_to_the_ladder(refine):
         single.solve((b * 1e11).astype("f"))
 
 
-def test_every_solve_with_an_ill_conditioned_matrix_warns():
+def test_every_solve_with_an_ill_conditioned_matrix_warns(either_solver):
     solver = tcsolve.factorize(scipy.linalg.hilbert(14))
     for b in normal(3, 14):
         with pytest.warns(scipy.linalg.LinAlgWarning, match="ill-conditioned"):
             solver.solve(b)
 
 
-def test_factors_that_have_gone_bad_are_caught_on_the_short_route():
+def test_factors_that_have_gone_bad_are_caught(either_solver):
     a, b = normal(50, 50), normal(50)
     solver = tcsolve.factorize(a)
     solver.solve(b)
-    solver._factorization.factors.work.local[7] *= 1.01
+    factors = solver._small._system._factors if solver._small else solver._factorization.factors.work.local
+    factors[7] *= 1.01
     assert_contract(a, solver.solve(b), b)
 
 

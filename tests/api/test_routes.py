@@ -8,6 +8,8 @@ import scipy.linalg
 from support import LADDER, assert_contract, geometric, host, normal, omega
 
 import tcsolve
+from tcsolve.api.gradients import Arguments
+from tcsolve.api.gradients.factors import solve_and_keep
 
 N = 24
 
@@ -17,11 +19,19 @@ def in_a_batch(a, b, xp, **arguments):
     return x[1], reports[1]
 
 
+def on_a_warm_solver(a, b, xp, **arguments):
+    solver = tcsolve.factorize(a, **arguments)
+    solver.solve(b)
+    return solver.solve(b), solver.solve_with_report(b)[1]
+
+
 ROUTES = {
     "direct": lambda a, b, xp, **arguments: tcsolve.solve_with_report(a, b, **arguments),
     "batch": in_a_batch,
     "ladder": lambda a, b, xp, **arguments: tcsolve.solve_with_report(a, b, precision=LADDER, **arguments),
     "solver": lambda a, b, xp, **arguments: tcsolve.factorize(a, **arguments).solve_with_report(b),
+    "warm solver": on_a_warm_solver,
+    "kept ladder": lambda a, b, xp, **arguments: on_a_warm_solver(a, b, xp, leaf=32, **arguments),
 }
 every_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 
@@ -81,3 +91,27 @@ def test_every_route_complains_alike(xp, route, a, b, arguments, verdict):
         warnings.simplefilter("error")
         route(xp.asarray(a), b, xp, **arguments)
     assert raised.type is verdict
+
+
+@pytest.mark.parametrize("trans", ["N", "T"])
+@pytest.mark.parametrize(("a", "arguments"), [pytest.param(*case, id=name) for name, *case in solvable()])
+def test_one_small_system_has_one_answer_whichever_function_solves_it(a, arguments, trans):
+    b, transposed = normal(N, 2, dtype=a.dtype), trans == "T"
+    x = tcsolve.solve(a, b, transposed=transposed, **arguments)
+    pair = tcsolve.cho_factor(a) if arguments else tcsolve.lu_factor(a)
+    asked = Arguments(tcsolve.solve, False, True, arguments.get("assume_a"), {})
+    assert_contract(a.T if transposed else a, x, b)
+    assert np.array_equal(x, tcsolve.factorize(a, **arguments).solve(b, trans))
+    assert np.array_equal(x, tcsolve.lu_solve(pair, b, int(transposed)))
+    assert np.array_equal(x, solve_and_keep(a, b, asked, transposed)[0])
+
+
+@pytest.mark.parametrize(
+    ("kappa", "options", "method"),
+    [(10, {}, "cholesky"), (1e8, {}, "qr"), (10, {"precision": "fp64"}, "qr")],
+)
+def test_a_report_on_least_squares_names_the_factorization_that_ran(kappa, options, method):
+    a = np.linalg.qr(normal(3 * N, N))[0] @ geometric(N, kappa)
+    b = a @ normal(N)
+    x, report = tcsolve.lstsq_with_report(a, b, **options)
+    assert report.method == method and abs(a @ x - b).max() < 1e-14 * abs(b).max()

@@ -117,6 +117,17 @@ def test_a_machine_without_a_gpu_loads_it(cupy, path, monkeypatch):
     assert_contract(a, x, b)
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("assume_a", [None, "pos", "upper triangular", "tridiagonal"])
+def test_small_factors_are_made_again_with_the_same_bits(path, order, assume_a):
+    a, b = np.array(normal(30, 30) + 20 * np.eye(30), order=order), normal(30)
+    solver = tcsolve.factorize(a, assume_a=assume_a)
+    solver.solve(b, refine="gmres")  # which sets up a ladder beside them
+    solver.save(path)
+    loaded = tcsolve.load(path)
+    assert all(np.array_equal(solver.solve(b, trans), loaded.solve(b, trans)) for trans in "NT")
+
+
 def test_pickles_and_copies(put):
     solver = tcsolve.factorize(put(normal(30, 30)), precision="fp16")
     for other in (pickle.loads(pickle.dumps(solver)), copy.deepcopy(solver)):
@@ -126,7 +137,7 @@ def test_pickles_and_copies(put):
         pickle.dumps(solver)
 
 
-def test_the_format_is_as_documented(path):
+def test_the_format_is_as_documented(path, kept_ladder):
     a = normal(9, 9, dtype=complex) * 2.0 ** np.arange(9)
     tcsolve.factorize(a, precision="fp64").save(path)
     with np.load(path, allow_pickle=False) as file:
@@ -152,6 +163,23 @@ def test_files_of_format_1_still_load(name):
     x, report = tcsolve.load(path).solve_with_report(np.ones(len(a)))
     assert relative_error(x, scipy.linalg.lstsq(a, np.ones(len(a)))[0]) < 1e-13
     assert (report.method, len(report.attempts)) == (name, 1) and "factor" not in report.attempts[0].seconds
+
+
+def test_pickles_of_format_1_still_open():
+    kept = pickle.loads((Path(__file__).with_name("saved") / "format1.pickle").read_bytes())
+    a, b = np.arange(16.0).reshape(4, 4) % 5 + 9 * np.eye(4), np.ones(4)
+    for each in (kept, pickle.loads(pickle.dumps(kept))):
+        for matrix, x in [
+            (a, each["solver"].solve(b)),
+            (a, tcsolve.lu_solve(each["lu"], b)),
+            (a, tcsolve.lu_solve(each["lu_fp16"], b)),
+            (a + a.T, tcsolve.cho_solve(each["cho"], b)),
+            *zip((a, a + a.T), tcsolve.lu_solve(each["lu_batch"], b), strict=True),
+        ]:
+            assert abs(matrix @ x - b).max() < 1e-14
+    assert kept["report"].converged and isinstance(kept["error"], tcsolve.SingularMatrixError)
+    assert kept["determinant"] == pytest.approx(tuple(np.linalg.slogdet(a)))
+    assert all(function is getattr(tcsolve, function.__name__) for function in kept["functions"])
 
 
 def test_any_damage_is_named_or_harmless(saved):
@@ -289,7 +317,7 @@ def test_foreign_files(tmp_path, saved):
         tcsolve.load(tmp_path / "absent")
 
 
-def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
+def test_a_failed_save_leaves_the_old_file(saved, monkeypatch, kept_ladder):
     before, solver = saved.read_bytes(), tcsolve.factorize(np.eye(3) + 1)
     with pytest.raises(OSError, match="does not exist"):
         solver.save(saved.parent / "absent" / "solver.tcs")

@@ -14,6 +14,8 @@ from support import LADDER, U, assert_contract, geometric, normal, omega, relati
 import tcsolve
 from tcsolve import Status
 
+pytestmark = pytest.mark.usefixtures("either_solver")
+
 
 def test_a_solver_remembers_the_rung_that_worked(put):
     a = geometric(100, 1e6)  # BF16 would need about 100 iterations, and FP32 needs 5

@@ -12,6 +12,8 @@ from support import LADDER, assert_contract, geometric, host, normal, omega
 
 import tcsolve
 
+pytestmark = pytest.mark.usefixtures("either_solver")
+
 
 class Turnstile:
     """Stands for a solver's lock, and lets `intrude` go first each time that the lock is taken afresh."""

@@ -10,7 +10,7 @@ from support import U, assert_contract, geometric, host, normal, wilkinson
 
 import tcsolve
 from tcsolve.device import gpu, gpu_count
-from tcsolve.device.cuda.stacks import Factored
+from tcsolve.device.cuda.stacks import BatchedFactors
 from tcsolve.direct import checks
 from tcsolve.matrix.structure import declared
 
@@ -126,7 +126,7 @@ def test_a_batch_waits_once_and_is_factored_once(cupy, counted, dtype):
 
 
 def test_the_last_part_of_a_batch_may_hold_one_system(cupy, counted, monkeypatch):
-    monkeypatch.setattr("tcsolve.direct.card_stack.ENTRIES", 3 * 6 * 7)
+    monkeypatch.setattr("tcsolve.direct.batch.ENTRIES", 3 * 6 * 7)
     a, b = normal(7, 6, 6), normal(7, 6, 1)
     x, ledger = counted(cupy.asarray(a), cupy.asarray(b))
     for system in zip(a, x, b, strict=True):
@@ -189,13 +189,13 @@ def test_the_inverse_decides_what_the_probes_leave_open(cupy, climbed):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_a_wrong_substitution_does_not_pass(cupy, climbed, monkeypatch, batch):
-    solve = Factored.solve
+    solve = BatchedFactors.solve
 
     def spoils_one_entry(matrices, b):
         solve(matrices, b)
         b[-1, -1, 6] += 1e-11
 
-    monkeypatch.setattr(Factored, "solve", spoils_one_entry)
+    monkeypatch.setattr(BatchedFactors, "solve", spoils_one_entry)
     a, b = normal(20, 20), normal(20, 7)
     x = tcsolve.solve(cupy.asarray(np.tile(a, (*batch, 1, 1))), b)
     assert_contract(a, x.reshape(-1, 20, 7)[-1], b)
@@ -230,7 +230,7 @@ def test_the_callers_device_and_stream_are_used(cupy, climbed):
 
 
 def whole(cupy, a):
-    return Factored(gpu(), cupy.asarray(a), "lu", a.shape[1], a.shape[1], None)
+    return BatchedFactors(gpu(), cupy.asarray(a), "lu", a.shape[1], a.shape[1], None)
 
 
 def residuals(cupy, a, x, b):

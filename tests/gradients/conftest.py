@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tcsolve.api.gradients import tickets
-from tcsolve.api.gradients.factors import Factors
-from tcsolve.device.cuda.stacks import Factored
-from tcsolve.direct import lapack, stacks
+from tcsolve.api.gradients.factors import KeptSystems
+from tcsolve.device.cuda.stacks import BatchedFactors
+from tcsolve.direct import host_batch, lapack
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU
 from tcsolve.factors.qr import QR
@@ -16,7 +16,7 @@ from tcsolve.factors.qr import QR
 
 @pytest.fixture
 def factorizations(monkeypatch):
-    """The names of the dense factorizations that have run, on any route. A stack counts as one."""
+    """The names of the dense factorizations that have run, on any route. A batch counts as one."""
     names = []
 
     def count(owner, name):
@@ -28,23 +28,23 @@ def factorizations(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    for owner in (LU, Cholesky, QR, lapack.Dense, Factored):
+    for owner in (LU, Cholesky, QR, lapack.DenseSystem, BatchedFactors):
         count(owner, "factor")
     count(np.linalg, "inv")
     count(np.linalg, "cholesky")
-    count(stacks, "solve_by_lu")
+    count(host_batch, "solve_by_lu")
     return names
 
 
 @pytest.fixture
 def alive(monkeypatch):
     """A function that counts the sets of factors from this test which are still in memory."""
-    made, original = weakref.WeakSet(), Factors.__init__
+    made, original = weakref.WeakSet(), KeptSystems.__init__
 
     def register(self, *arguments):
         made.add(self)
         original(self, *arguments)
 
-    monkeypatch.setattr(Factors, "__init__", register)
+    monkeypatch.setattr(KeptSystems, "__init__", register)
     monkeypatch.setattr(tickets, "_counted", {})
     return lambda: len(made)

@@ -9,13 +9,13 @@ from scipy.linalg import LinAlgWarning
 from support import U, assert_contract, geometric, host, omega, wilkinson
 
 import tcsolve
-from tcsolve.api.gradients import Request, buffers, tickets
-from tcsolve.api.gradients.factors import Factors, solve_and_keep
+from tcsolve.api.gradients import Arguments, buffers, tickets
+from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
 from tcsolve.matrix.structure import declared
 
 
 def request(assume_a=None, lower=False, check_finite=True, **options):
-    return Request(tcsolve.solve, lower, check_finite, assume_a, options)
+    return Arguments(tcsolve.solve, lower, check_finite, assume_a, options)
 
 
 def assert_solved(a, x, b, transposed):
@@ -25,7 +25,7 @@ def assert_solved(a, x, b, transposed):
 
 @pytest.mark.parametrize("structure", STRUCTURES, ids=label)
 @pytest.mark.parametrize(("count", "dtype"), [(1, complex), (3, complex), (3, np.float32)])
-def test_one_factorization_serves_a_and_its_transpose(put, structure, count, dtype, factorizations):
+def test_kept_systems_solve_with_a_and_its_transpose(put, device, structure, count, dtype, factorizations):
     a, b = matrices(count, 6, 6, dtype=dtype), sides(count, 6, 2, dtype=dtype)
     whole = declared(structure.get("assume_a"), structure.get("lower")).part.complete(np, a)
     x, factors = solve_and_keep(put(a), put(b), request(**structure), transposed=True)
@@ -36,25 +36,26 @@ def test_one_factorization_serves_a_and_its_transpose(put, structure, count, dty
         x = factors.solve_for_derivative(put(b), transposed)
         assert (type(x), x.dtype) == (type(put(b)), b.dtype)
         assert_solved(whole, x, b, transposed)
-    assert len(factorizations) == before <= 1
+    is_kept = count == 1 and device == "cpu"  # a batch is factored anew, once for each solve
+    assert before <= 1 and len(factorizations) == before * (1 if is_kept else 3)
 
 
 @pytest.mark.parametrize(("below", "above"), [(0, 0), (1, 1), (0, 9), (9, 0)])
 @pytest.mark.parametrize("n", [1, 2, 9])
 def test_a_batch_with_common_zeros_is_solved_together(below, above, n):
     a, b = np.tril(np.triu(matrices(4, n, n), -below), above), np.tile(np.eye(n), (4, 1, 1))
-    factors = Factors(a, b, request())
+    factors = KeptSystems(a, b, request())
     for transposed in (False, True):
         assert_solved(a, factors.solve(b, transposed), b, transposed)
     assert not factors._solvers
 
 
-def test_a_large_batch_needs_no_solver_for_each_matrix(factorizations):
+def test_a_large_batch_needs_no_solver_for_each_matrix():
     a, b = sides(3000, 8, 8, seed=2), sides(3000, 8, 1)
     x, factors = solve_and_keep(a, b, request(), transposed=False)
     assert_solved(a[::50], x[::50], b[::50], transposed=False)
     assert_solved(a[::50], factors.solve(b, True)[::50], b[::50], transposed=True)
-    assert len(factorizations) <= 5
+    assert not factors._solvers
 
 
 def test_hard_matrices_among_easy_ones_meet_the_contract(put):
@@ -62,7 +63,7 @@ def test_hard_matrices_among_easy_ones_meet_the_contract(put):
     scaled = matrices(n, n) * np.geomspace(1, 1e12, n)
     a = np.stack([matrices(n, n), geometric(n, 1e9), geometric(n, 1e13), wilkinson(n), scaled])
     b = sides(len(a), n, 2)
-    factors = Factors(put(a), put(b), request())
+    factors = KeptSystems(put(a), put(b), request())
     for transposed in (False, True):
         assert_solved(a, factors.solve(put(b), transposed), b, transposed)
 
@@ -70,7 +71,7 @@ def test_hard_matrices_among_easy_ones_meet_the_contract(put):
 def test_every_one_of_many_columns_is_checked_and_refined():
     n = 64
     a, b = np.tril(np.triu(sides(8, n, n), -1), 1), sides(8, n, 70)
-    factors = Factors(a, b, request())
+    factors = KeptSystems(a, b, request())
     for each in zip(a, factors.solve(b, transposed=False), b, strict=True):
         assert omega(*each) <= 2 * n * U
 
@@ -97,7 +98,7 @@ def test_nan_stays_in_its_own_system_and_column(put, assume_a):
         x, _ = solve_and_keep(put(a), put(b), request(assume_a, check_finite=False), transposed=False)
     assert np.isnan(host(x)).any(axis=(1, 2)).tolist() == [False, True, False]
 
-    factors = Factors(put(matrices(3, 4, 4)), put(b), request(assume_a))
+    factors = KeptSystems(put(matrices(3, 4, 4)), put(b), request(assume_a))
     b[2, 0, 1] = np.inf
     lost = np.zeros(b.shape, bool)
     lost[2, :, 1] = True
@@ -107,7 +108,7 @@ def test_nan_stays_in_its_own_system_and_column(put, assume_a):
 def test_factors_know_their_matrix_and_keep_a_copy_of_it(put):
     a, b, asked = matrices(2, 4, 4), sides(2, 4, 1), request()
     given = put(a.copy())
-    factors = Factors(given, put(b), asked)
+    factors = KeptSystems(given, put(b), asked)
     assert factors.belong_to(given, asked)
     assert not factors.belong_to(given, request("sym"))
     assert not factors.belong_to(given[:1], asked)
@@ -120,7 +121,7 @@ def test_factors_know_their_matrix_and_keep_a_copy_of_it(put):
 def test_factors_that_wait_are_bounded_in_number_and_in_memory(alive, monkeypatch):
     def keep():
         tickets.make_room()
-        tickets.keep_for(1, tickets.issue(), factors := Factors(matrices(4, 4), sides(4, 1), request()))
+        tickets.keep_for(1, tickets.issue(), factors := KeptSystems(matrices(4, 4), sides(4, 1), request()))
         return factors.nbytes
 
     monkeypatch.setattr(tickets, "MOST_WAITING", 5)

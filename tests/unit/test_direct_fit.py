@@ -23,7 +23,7 @@ def small_problems():
 @pytest.mark.parametrize(("a", "b"), [pytest.param(a, b, id=name) for name, a, b in small_problems()])
 def test_small_problems_stay_off_the_ladder(monkeypatch, a, b):
     exact = tcsolve.lstsq(a, b, residual="extended")[0]
-    monkeypatch.setattr("tcsolve.driver.routes._solve_on", None)
+    monkeypatch.setattr("tcsolve.driver.routes.Ladder.solve", None)
     x, report = tcsolve.lstsq_with_report(a, b)
     assert np.array_equal(x, tcsolve.lstsq(a, b)[0])
     assert report.converged
@@ -32,12 +32,12 @@ def test_small_problems_stay_off_the_ladder(monkeypatch, a, b):
 
 
 def test_the_direct_route_checks_its_answer(monkeypatch):
-    a, b, right = normal(40, 5), normal(40), fit._triangle
+    a, b, right = normal(40, 5), normal(40), fit._factor
 
     def wrong(t):
         triangle = right(t)
         triangle.r = triangle.r * 1.1
         return triangle
 
-    monkeypatch.setattr(fit, "_triangle", wrong)
+    monkeypatch.setattr(fit, "_factor", wrong)
     assert relative_error(tcsolve.lstsq(a, b)[0], scipy.linalg.lstsq(a, b)[0]) < 1e-14

@@ -14,7 +14,7 @@ from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.structured import Banded, Triangular
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Problem, Request
 from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
 from tcsolve.precision import FP16, FP16X3, FP32, FP64
@@ -24,8 +24,10 @@ ACCEPTED = Status.CONVERGED, Status.UNREFINED, Status.RANK_DEFICIENT
 
 
 def problem(assume_a=None, dtype="d", **options):
-    structure = None if assume_a == "lstsq" else declared(assume_a, lower=False)
-    return Problem(structure, parse(options), np.dtype(dtype))
+    facts = (
+        Problem(is_least_squares=True) if assume_a == "lstsq" else Problem(declared(assume_a, lower=False))
+    )
+    return Request(facts, parse(options), np.dtype(dtype))
 
 
 FIRST = [

@@ -12,7 +12,7 @@ from tcsolve.io.saved.archive import Reader
 from tcsolve.io.saved.header import Header
 from tcsolve.matrix.block_cyclic import BlockCyclic
 from tcsolve.matrix.comm import SOLO, Comm, require_agreement
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Forecast, Problem, Request
 from tcsolve.matrix.structure import declared
 from tcsolve.mpi.geometry import agree_on_geometry, row_grid
 from tcsolve.mpi.guard.call import collective
@@ -84,11 +84,9 @@ def unfactored(
         is_square = matrix.shape[0] == matrix.shape[1]
         if not is_square and assume_a not in (None, "general", "gen"):
             raise ValueError(f"assume_a={assume_a!r} needs a square matrix, but a has shape {matrix.shape}")
-        structure = declared(assume_a, lower) if is_square else None
-        problem = Problem(
-            structure, settings, matrix.dtype, check_finite, assume_a, is_kept=True, solves=solves
-        )
-        return Solver(matrix, problem, restore, keep, overwrite_a)
+        problem = Problem(declared(assume_a, lower), assume_a, not is_square, Forecast(solves))
+        request = Request(problem, settings, matrix.dtype, check_finite)
+        return Solver(matrix, request, restore, keep, overwrite_a)
 
 
 def load(path: str | os.PathLike[str], comm: Any = None, *, device: str | None = None) -> Solver:
@@ -135,5 +133,5 @@ def _lay_out(comms: Communicators, header: Header) -> tuple[Comm, BlockCyclic, B
     block = header.block if ranks > 1 else None
     if header.factors and issubclass(header.factors.method, QR):
         block = header.factors.panel
-    geometry = agree_on_geometry(comms, "load", header.shape, header.problem.dtype, grid, block, None)
+    geometry = agree_on_geometry(comms, "load", header.shape, header.request.dtype, grid, block, None)
     return geometry.comm, geometry.rows, geometry.columns

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tcsolve.api.gradients import Request, find_framework
+from tcsolve.api.gradients import Arguments, find_framework
 from tcsolve.arrays import Array
 from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, unwrap_matrix, unwrap_operand
 from tcsolve.driver.routes import defers_check_of_b
@@ -16,7 +16,7 @@ from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
 from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype, unwrap
-from tcsolve.matrix.problem import Problem, ScipyCall
+from tcsolve.matrix.problem import Problem, Request, ScipyCall
 from tcsolve.matrix.structure import declared
 from tcsolve.options import Options, parse, require_one_of
 from tcsolve.report import Report
@@ -123,7 +123,9 @@ def solve(
     array([2., 3.])
     """
     if not (type(a) is type(b) is np.ndarray) and (framework := find_framework(a, b)):
-        return framework.solve(a, b, Request(solve, lower, check_finite, assume_a, options), bool(transposed))
+        return framework.solve(
+            a, b, Arguments(solve, lower, check_finite, assume_a, options), bool(transposed)
+        )
     return _solve(a, b, lower, check_finite, assume_a, transposed, options, report=False).x
 
 
@@ -247,8 +249,9 @@ def _solve(
         layout = RhsLayout(matrix.shape, b.shape)
         trans: Trans = "T" if transposed else "N"
         dtype = result_dtype(matrix.dtype, b.dtype)
-        problem = Problem(structure, settings, dtype, check_finite, assume_a, layout.columns, trans, report)
-        return _answer_once(matrix, b, layout, problem._replace(wants_estimates=estimates), restore)
+        problem = Problem(structure, assume_a)
+        request = Request(problem, settings, dtype, check_finite, layout.columns, trans, report, estimates)
+        return _answer_once(matrix, b, layout, request, restore)
 
 
 def _lstsq(
@@ -272,9 +275,10 @@ def _lstsq(
         layout = RhsLayout(shape, b.shape, scalar_divides=False)
         scipy = ScipyCall(cond, lapack_dtype(matrix.dtype, b.dtype), driver)
         dtype, k = result_dtype(matrix.dtype, b.dtype), layout.columns
-        problem = Problem(None, settings, dtype, check_finite, columns=k, wants_report=report, scipy=scipy)
-        found = _answer_once(matrix, b, layout, problem._replace(wants_estimates=estimates), restore)
-        return found, beside_x(found.solutions, shape, b.shape, problem, restore)
+        problem = Problem(is_least_squares=True)
+        request = Request(problem, settings, dtype, check_finite, k, "N", report, estimates, scipy)
+        found = _answer_once(matrix, b, layout, request, restore)
+        return found, beside_x(found.solutions, shape, b.shape, request, restore)
 
 
 def _unwrap_system(a: Any, b: Any) -> tuple[Matrix | Array, Matrix | Array, Restore]:
@@ -285,19 +289,19 @@ def _unwrap_system(a: Any, b: Any) -> tuple[Matrix | Array, Matrix | Array, Rest
 
 
 def _answer_once(
-    a: Matrix | Array, b: Matrix | Array, layout: RhsLayout, problem: Problem, restore: Restore
+    a: Matrix | Array, b: Matrix | Array, layout: RhsLayout, request: Request, restore: Restore
 ) -> Answer:
     # Before any work is spent on a. A solver looks at a distributed b.
-    if problem.check_finite and not (isinstance(b, Matrix) or defers_check_of_b(a, b, problem)):
+    if request.check_finite and not (isinstance(b, Matrix) or defers_check_of_b(a, b, request)):
         require_finite(b, "b")
     if isinstance(a, Matrix):  # a solver compares the ranks' arguments
         solver, side = (
-            Solver(a, problem, restore, "borrow"),
+            Solver(a, request, restore, "borrow"),
             DistributedMatrix(b) if isinstance(b, Matrix) else b,
         )
-        return solver._solve(side, problem.trans, problem.wants_report, estimates=problem.wants_estimates)
+        return solver._solve(side, request.trans, request.wants_report, estimates=request.wants_estimates)
     assert not isinstance(b, Matrix)
-    found = answer(a, b, layout, problem, restore)
+    found = answer(a, b, layout, request, restore)
     warn_caller(found.warning)
     return found
 

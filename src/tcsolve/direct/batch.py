@@ -12,13 +12,12 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device import Device
 from tcsolve.device.layout import ceil_div, spans
-from tcsolve.direct import card_stack, checks
-from tcsolve.direct.card_stack import CardStack
-from tcsolve.direct.stacks import Checked, Stack, kind_of_host_stack
+from tcsolve.direct import checks
+from tcsolve.direct.gpu_batch import ENTRIES, GpuBatch
+from tcsolve.direct.host_batch import Batch, Checked, choose_host_batch
 from tcsolve.matrix.inputs.validation import result_dtype
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
-from tcsolve.matrix.structure import Structure
 from tcsolve.precision import FP64, U, double, epsilon, is_single, native
 from tcsolve.refinement import backward_error as contract
 from tcsolve.report import Attempt, Status
@@ -27,55 +26,37 @@ log = logging.getLogger("tcsolve")
 # Two probes are both this nearly orthogonal to a given direction about once in 10,000, and three are less
 # than once in a million.
 _PROBES_MIN_COMPONENT = 1e-2
-_LARGEST_ON_HOST, _LARGEST_ON_GPU = 128, 256  # orders, in a batch
-LARGEST_ALONE = 512  # the order of one system on a GPU; and its b may be as large as such a matrix
+_LARGEST_CHECKED_DIAGONAL = 512  # the order up to which a GPU checks x faster than it inspects the sizes
 
 
-def suits(device: Device, structure: Structure, n: int, k: int) -> bool:
-    """Whether systems of this order, with `k` columns, are solved faster as a batch than one at a time."""
-    if structure.kind == "diagonal":
-        return True
-    if device.is_gpu:
-        return n <= _LARGEST_ON_GPU and n * (n + k) <= card_stack.ENTRIES
-    return structure.kind == "banded" or n <= _LARGEST_ON_HOST
-
-
-def suits_alone(structure: Structure, n: int, k: int) -> bool:
-    """Whether one system on a GPU is solved faster as a batch of one than on the ladder."""
-    largest = _LARGEST_ON_GPU if structure.kind == "banded" else LARGEST_ALONE  # a band is taken as dense
-    return n <= largest and n * k <= LARGEST_ALONE**2
-
-
-class Stacked(NamedTuple):
+class BatchSolution(NamedTuple):
     x: Array
     solutions: dict[int, Solution]  # if reports are wanted
     doubtful: list[int]  # the systems that are left to be solved one at a time
 
 
 class Solved(NamedTuple):
-    """The x of one part, and on the host the verdict on each of its systems."""
+    """The solutions of one part of a batch and, in host arrays, which of them are accepted."""
 
     x: Array
-    steps: Array  # applications of the factors
+    steps: Array  # solves with the factors
     accepted: Array
     history: Array | None = None  # the backward error after each step
 
 
-class Batch:
+class BatchSolver:
     """Solves a[i] x[i] = b[i]."""
 
-    def __init__(self, device: Device, structure: Structure, problem: Problem) -> None:
-        self._device, self._structure = device, structure
-        self._dtype, self._wants_report = problem.dtype, problem.wants_report
-        self._transposed = problem.trans != "N"
+    def __init__(self, device: Device, request: Request) -> None:
+        self._device, self._structure = device, request.problem.structure
+        self._dtype, self._wants_report = request.dtype, request.wants_report
+        self._transposed = request.trans != "N"
 
-    def solve(self, a: Array, b: Array) -> Stacked:
+    def solve(self, a: Array, b: Array) -> BatchSolution:
         device = self._device
         count, n, k = b.shape
         log.debug("solving %d systems of order %d as a batch on %s", count, n, device.name)
-        kind, entries = (
-            (CardStack, card_stack.ENTRIES) if device.is_gpu else kind_of_host_stack(self._structure, n)
-        )
+        kind, entries = (GpuBatch, ENTRIES) if device.is_gpu else choose_host_batch(self._structure, n)
         solutions: dict[int, Solution] = {}
         is_doubtful = np.zeros(count, bool)
         pending = spans(0, count, max(1, entries // (n * (n + k))))
@@ -91,7 +72,7 @@ class Batch:
                     is_doubtful[span] = True
                     if (length := span.stop - span.start) > 1:
                         pending += spans(span.start, span.stop, ceil_div(length, 2))
-        return Stacked(x, solutions, np.flatnonzero(is_doubtful).tolist())
+        return BatchSolution(x, solutions, np.flatnonzero(is_doubtful).tolist())
 
     def solve_alone(self, a: Array, b: Array) -> Solution | None:
         """Solve one system for the columns of `b`, or return None if the ladder has to look at it."""
@@ -105,61 +86,61 @@ class Batch:
             array = array.astype(result_dtype(array.dtype), copy=False)
         return self._device.to_fp64(self._device.to_device(array)).astype(double(self._dtype), copy=False)
 
-    def _solve_part(self, kind: type[Stack], a: Array, b: Array) -> tuple[Array, Array, list[Solution]]:
+    def _solve_part(self, kind: type[Batch], a: Array, b: Array) -> tuple[Array, Array, list[Solution]]:
         """Return x, which systems are in doubt, and their solutions if reports are wanted."""
         began = time.perf_counter()
-        stack = kind(self._device, self._to_fp64(a), self._structure, self._transposed)
+        batch = kind(self._device, self._to_fp64(a), self._structure, self._transposed)
         b = self._to_fp64(b)
-        solved = self._divide(stack, b) or self._solve(stack, b)
+        solved = self._divide(batch, b) or self._solve(batch, b)
         if not (self._wants_report and solved.accepted.any()):
             return solved.x, ~solved.accepted, []
-        # No wait on a GPU parts the factorization from what follows it.
+        # On a GPU no synchronization separates the factorization from the solve, so one time covers both.
         seconds = {"factor": time.perf_counter() - began} if self._device.is_gpu and len(b) == 1 else {}
-        solutions, is_believed = self._describe(stack, b, solved, seconds)
+        solutions, is_believed = self._describe(batch, b, solved, seconds)
         return solved.x, ~(solved.accepted & is_believed), solutions
 
-    def _divide(self, stack: Stack, b: Array) -> Solved | None:
-        """Solve diagonal systems if their sizes alone show all of them to be harmless."""
+    def _divide(self, batch: Batch, b: Array) -> Solved | None:
+        """Solve diagonal systems without a residual, if their entries rule out overflow and singularity."""
         if self._structure.kind != "diagonal":
             return None
-        if self._device.is_gpu and b.shape[1] <= LARGEST_ALONE:  # its waits would cost more than a check
+        if self._device.is_gpu and b.shape[1] <= _LARGEST_CHECKED_DIAGONAL:
             return None
         smallest, largest = checks.SAFE_RANGE[native(self._dtype).name]
-        diagonal = stack.given.diagonal(0, 1, 2).copy()
+        diagonal = batch.given.diagonal(0, 1, 2).copy()
         pivots, sides = abs(diagonal), abs(b)
         least, most = float(pivots.min()), float(pivots.max())
         in_range = sides.max() < largest and not ((sides < smallest) & (sides > 0)).any()
         if not (in_range and max(smallest, most * epsilon(self._dtype)) < least <= most < largest):
             return None
-        stack.method = "diagonal"
+        batch.method = "diagonal"
         return Solved(b / diagonal[..., None], np.ones(len(b), int), np.ones(len(b), bool))
 
-    def _solve(self, stack: Stack, b: Array) -> Solved:
+    def _solve(self, batch: Batch, b: Array) -> Solved:
         n, k = b.shape[1:]
         limit = checks.limit_for(n, k, self._dtype, FP64)
-        checked = stack.solve_checked(b, limit, wants_sizes=is_single(self._dtype))
-        accepted = checked.accepted & self._judge_condition(stack, checked)
+        checked = batch.solve_checked(b, limit, wants_sizes=is_single(self._dtype))
+        accepted = checked.accepted & self._judge_condition(batch, checked)
         if (sizes := checked.sizes) is not None:
             accepted &= ~contract.is_out_of_range(sizes, self._dtype, may_vanish=sizes == 0).any(axis=1)
         return Solved(checked.x, checked.steps, accepted, checked.history)
 
-    def _judge_condition(self, stack: Stack, checked: Checked) -> Array:
+    def _judge_condition(self, batch: Batch, checked: Checked) -> Array:
         """Return which matrices are well conditioned. Only those that the probes leave open are inverted."""
         norms, eps = checked.norms, epsilon(self._dtype)
         # ‖A⁻¹‖₁ ≤ √n ‖A⁻¹‖₂, which the solved probes bound
         inverse_norms = np.sqrt(checked.x.shape[1] * checked.squares) / _PROBES_MIN_COMPONENT
         if len(unclear := np.flatnonzero(checked.accepted & ~(norms * inverse_norms * eps < 1))):
-            sizes = abs(stack.invert(unclear))
-            inverse_norms[unclear] = self._device.to_host(checks.one_norms(sizes, stack.transposed))
+            sizes = abs(batch.invert(unclear))
+            inverse_norms[unclear] = self._device.to_host(checks.one_norms(sizes, batch.transposed))
         smallest, largest = checks.SAFE_RANGE[FP64.name]
         return np.asarray((smallest < norms) & (norms < largest) & (norms * inverse_norms * eps <= 1))
 
     def _describe(
-        self, stack: Stack, b: Array, solved: Solved, seconds: dict[str, float]
+        self, batch: Batch, b: Array, solved: Solved, seconds: dict[str, float]
     ) -> tuple[list[Solution], Array]:
         """Return solutions with the figures of a report, and for which of them those can be believed."""
-        device, a = self._device, stack.dense()
-        inverses = stack.invert()
+        device, a = self._device, batch.dense()
+        inverses = batch.invert()
         figures = checks.assess(device.xp, a, b, solved.x, inverses, self._transposed, self._dtype)
         solutions = []
         for i, (rcond, backward, forward) in enumerate(zip(*map(device.to_host, figures), strict=True)):
@@ -169,10 +150,10 @@ class Batch:
             )
             history = *earlier, float(backward.max())
             attempt = Attempt(
-                "fp64", stack.method, device.name, Status.CONVERGED, steps, history, seconds.copy()
+                "fp64", batch.method, device.name, Status.CONVERGED, steps, history, seconds.copy()
             )
             solutions.append(Solution(solved.x[i].T, [attempt], Accuracy(float(rcond), backward, forward)))
-        return solutions, solved.accepted if stack.is_thorough else self._confirm(a, inverses, figures[1])
+        return solutions, solved.accepted if batch.is_thorough else self._confirm(a, inverses, figures[1])
 
     def _confirm(self, a: Array, inverses: Array, backward_errors: Array) -> Array:
         """Return for which systems a report shows nothing that the check of x could have missed."""

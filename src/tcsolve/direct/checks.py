@@ -10,7 +10,6 @@ from tcsolve.precision import FP32, FP64, Precision
 from tcsolve.refinement import backward_error as contract
 
 Product = Callable[[Array], Array]
-STEPS = 3  # applications of the factors, after which the ladder takes over
 # The sizes of A, and of b, between which a solve without scaling neither overflows nor underflows.
 SAFE_RANGE = {FP32.name: (1e-12, 1e12), FP64.name: (1e-120, 1e120)}
 _LEAST = 5e-324  # the smallest positive number
@@ -25,6 +24,12 @@ def one_norms(size: Array, transposed: bool) -> Array:
     """Return ‖A‖₁, given |A| or its transpose."""
     norms: Array = size.sum(axis=-1 if transposed else -2).max(axis=-1)
     return norms
+
+
+def is_in_safe_range(x: Array, precision: Precision) -> bool:
+    """Whether the columns' norms show that an unchecked solve has neither overflowed nor underflowed."""
+    smallest, largest = SAFE_RANGE[precision.name]
+    return all(smallest**2 < square.real < largest**2 for square in np.vecdot(x.T, x.T).tolist())
 
 
 def limit_for(n: int, k: int, dtype: DType, factors: Precision) -> float:
@@ -78,6 +83,6 @@ def assess(
     """
     inverse_size, x = abs(inverse), x.astype(a.dtype, copy=False)
     rcond = 1 / (one_norms(abs(a), transposed) * one_norms(inverse_size, transposed))
-    backward, doubt = measure_columns(xp, a, b, x)
-    forward = (inverse_size @ doubt).max(axis=-2) / (abs(x).max(axis=-2) + _LEAST)
+    backward, bound = measure_columns(xp, a, b, x)
+    forward = (inverse_size @ bound).max(axis=-2) / (abs(x).max(axis=-2) + _LEAST)
     return rcond, backward, forward + contract.final_rounding(dtype)

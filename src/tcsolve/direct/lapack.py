@@ -1,10 +1,11 @@
-"""A small host matrix in the hands of LAPACK, for each structure.
+"""LAPACK's routines for a small host matrix of each structure.
 
-LAPACK wants columns, so a row-major array goes to it as its own transpose, with no transposing copy.
+LAPACK is column-major, so a row-major array is passed as its transpose, which needs no copy.
 """
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import scipy.linalg
 
 from tcsolve.arrays import Array
@@ -32,6 +33,7 @@ class LapackSystem(ABC):
 
     method: str
     largest_factor = 0.0  # the largest entry of an LU
+    _factors: Array = np.empty(0)
 
     def __init__(self, a: Array) -> None:
         self.a = a
@@ -41,6 +43,10 @@ class LapackSystem(ABC):
         self._flip = not a.flags.f_contiguous
         self._stored = a.T if self._flip else a
         self._which_norm = "I" if self._flip else "1"
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self.a, self.in_fp64, self.size, self._factors
 
     def multiply(self, x: Array, transposed: bool) -> Array:
         return _product(self.in_fp64.T if transposed else self.in_fp64, x)
@@ -63,7 +69,7 @@ class LapackSystem(ABC):
     def determinant(self) -> Determinant: ...
 
 
-class Dense(LapackSystem):
+class DenseSystem(LapackSystem):
     def __init__(self, a: Array, kind: str) -> None:
         super().__init__(a)
         self._kind = kind
@@ -104,7 +110,7 @@ class Dense(LapackSystem):
         return Determinant.of(diagonal, signs_of_swaps(self._pivots) if self.method == "lu" else diagonal)
 
 
-class Triangular(LapackSystem):
+class TriangularSystem(LapackSystem):
     method = "triangular"
 
     def __init__(self, a: Array, lower: bool) -> None:
@@ -123,7 +129,7 @@ class Triangular(LapackSystem):
         return Determinant.of(self.a.diagonal())
 
 
-class Banded(LapackSystem):
+class BandedSystem(LapackSystem):
     """Its arrays are in band storage."""
 
     def __init__(self, a: Array, part: StoredPart) -> None:
@@ -144,6 +150,7 @@ class Banded(LapackSystem):
         if self.method == "diagonal":
             return float(self.size.min() / self.norm)
         self._band = Band(self.a, self._below, self._above)
+        self._factors = self._band.lu
         return 0.0 if self._band.info else self._band.estimate_rcond(self.norm)
 
     def solve(self, b: Array, transposed: bool) -> Array:
@@ -159,6 +166,10 @@ def lapack_system(a: Array, structure: Structure, holds_more: bool) -> LapackSys
     """The array `holds_more` unless it is zero outside the structure's part."""
     part = structure.part
     if structure.kind in ("diagonal", "banded"):
-        return Banded(a, part)
+        return BandedSystem(a, part)
     a = part.complete(CPU.xp, a) if holds_more else a
-    return Triangular(a, part.below is None) if structure.kind == "triangular" else Dense(a, structure.kind)
+    return (
+        TriangularSystem(a, part.below is None)
+        if structure.kind == "triangular"
+        else DenseSystem(a, structure.kind)
+    )

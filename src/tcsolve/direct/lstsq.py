@@ -22,17 +22,17 @@ from tcsolve.device import CPU
 from tcsolve.device.cpu.fortran import blas, lapack
 from tcsolve.device.layout import spans
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import TINY, double, is_single
 from tcsolve.refinement import rank
 from tcsolve.refinement.backward_error import denominators, final_rounding, residual_bound, target_for
+from tcsolve.refinement.classical import refine_classical
 from tcsolve.report import Attempt, Status
 
 log = logging.getLogger("tcsolve")
-LARGEST_BYTES = 2**30  # it makes two copies of A
 _CACHED_ENTRIES = 2**16  # of b at a time: with a skinny A, passes over the vectors are most of the work
-_STEPS = 5  # applications of R, after which the ladder takes over
+_STEPS = 4  # checked solves with R, after which the ladder takes over
 # From Tᴴ T, a step shrinks the error by about κ² u. Beyond this 1 / κ, Householder's R is worth its cost.
 _GRAM_RCOND = 1e-4
 _SAFE_RANGE = 1e-80, 1e80  # of the columns of T and of x: Tᴴ T x and its rounding errors stay in range
@@ -58,7 +58,7 @@ def _largest_ratio(r: Array, d: Array) -> Array:
     return np.asarray(ratios.max(axis=0))
 
 
-class Fit(NamedTuple):
+class AugmentedSolution(NamedTuple):
     """The results for some columns of b."""
 
     s: Array
@@ -68,11 +68,12 @@ class Fit(NamedTuple):
 
 
 @dataclass
-class Triangle:
+class TriangularFactor:
     """R, the norms of T's columns, and lower bounds of σmin / σmax with unit columns and as given."""
 
     r: Array
     norms: Array
+    method: str  # that found R: "cholesky" of Tᴴ T, or Householder's "qr"
     scaled_bound: float = 0.0
     bound: float = 0.0
 
@@ -95,22 +96,22 @@ class Triangle:
         return _ratio(self.values) if as_given and bound < enough else bound
 
 
-def fit_small(a: Array, b: Array, problem: Problem) -> Solution | None:
+def fit_small(a: Array, b: Array, request: Request) -> Solution | None:
     """Solve for the columns of `b`, or return None if the ladder has to look at the problem."""
     began = time.perf_counter()
     is_wide = a.shape[0] < a.shape[1]
-    t = np.asfortranarray(a.conj().T if is_wide else a, double(problem.dtype))
-    if (triangle := _triangle(t)) is None:
+    t = np.asfortranarray(a.conj().T if is_wide else a, double(request.dtype))
+    if (triangle := _factor(t)) is None:
         return None
     matrix = Matrix.single(a, CPU)
-    if rank.judge_doubtful(matrix, problem, triangle.estimate_ratio):
-        attempt = Attempt("fp64", "qr", CPU.name, Status.RANK_DEFICIENT)
-        return rank.solve_by_svd(matrix, b.T, problem, [attempt], rank.SVD())
+    if rank.judge_doubtful(matrix, request, triangle.estimate_ratio):
+        attempt = Attempt("fp64", triangle.method, CPU.name, Status.RANK_DEFICIENT)
+        return rank.solve_by_svd(matrix, b.T, request, [attempt], rank.SVD())
     factored = time.perf_counter()
 
     (m, n), k = t.shape, b.shape[1]
     size = abs(t)
-    limit = target_for(m + n, problem.dtype, from_fp64=True)
+    limit = target_for(m + n, request.dtype, from_fp64=True)
     x = np.empty((k, a.shape[1]), t.dtype)
     residues, backward_errors, forward_errors = np.full((3, k), np.inf)
     histories = []
@@ -119,27 +120,27 @@ def fit_small(a: Array, b: Array, problem: Problem) -> Solution | None:
         zeros = np.zeros((a.shape[1], columns.shape[1]), t.dtype, "F")
         f, g = (zeros, columns) if is_wide else (columns, zeros)
         fit = _refine(t, size, triangle.r, f, g, limit)
-        if fit is None or not _is_in_range(found := fit.s if is_wide else fit.y, columns, problem.dtype):
+        if fit is None or not _is_in_range(found := fit.s if is_wide else fit.y, columns, request.dtype):
             return None
         x[span] = found.T
         residues[span] = np.vecdot(fit.s.T, fit.s.T).real
         histories.append(fit.history)
-        if problem.wants_report:
+        if request.wants_report:
             backward_errors[span] = fit.errors.of_columns()
-            if problem.wants_estimates:
+            if request.wants_estimates:
                 forward_errors[span] = _forward_errors(t, triangle.r, found, fit.errors, is_wide)
     history = max(histories, key=lambda history: (len(history), history[-1]))
     log.debug("fitted directly on the CPU: ω = %.1e", history[-1])
 
-    doubt = rank.doubt_as_given(problem)
+    doubt = rank.doubt_as_given(request)
     ratio = triangle.estimate_ratio(enough=doubt)
-    warning = rank.full_rank_warning(matrix, problem, ratio, rank.SVD()) if ratio < doubt else None
+    warning = rank.full_rank_warning(matrix, request, ratio, rank.SVD()) if ratio < doubt else None
     solution = Solution(x, warning=warning, residues=None if is_wide else residues)
-    if not problem.wants_report:
+    if not request.wants_report:
         return solution
     seconds = {"factor": factored - began, "refine": time.perf_counter() - factored}
-    attempt = Attempt("fp64", "qr", CPU.name, Status.CONVERGED, len(history), history, seconds)
-    forward_errors += final_rounding(problem.dtype)
+    attempt = Attempt("fp64", triangle.method, CPU.name, Status.CONVERGED, len(history), history, seconds)
+    forward_errors += final_rounding(request.dtype)
     accuracy = Accuracy(_ratio(triangle.values), backward_errors, forward_errors)
     return solution._replace(attempts=[attempt], accuracy=accuracy)
 
@@ -151,7 +152,7 @@ def _is_in_range(x: Array, b: Array, dtype: DType) -> bool:
     return all(smallest < size < largest or not b[:, j].any() for j, size in enumerate(sizes))
 
 
-def _triangle(t: Array) -> Triangle | None:
+def _factor(t: Array) -> TriangularFactor | None:
     """Return None for entries that are not finite, or whose squares are out of range."""
     char, n = t.dtype.char, t.shape[1]
     gram = blas("herk" if char == "D" else "syrk", char)(1.0, t, trans=2 if char == "D" else 1)
@@ -165,9 +166,9 @@ def _triangle(t: Array) -> Triangle | None:
     rcond = 0.0 if info else lapack("trcon", char)(r / norms)[0]
     if rcond > _GRAM_RCOND:
         bound = rcond / (4 * n)  # the 1-norm is within n of the 2-norm, and its estimate within 4
-        return Triangle(r, norms, bound, bound * least / most)
+        return TriangularFactor(r, norms, "cholesky", bound, bound * least / most)
     r = np.triu(lapack("geqrt", char)(min(n, 32), t)[0][:n])
-    return Triangle(r, np.where(norms == 0, 1, norms))
+    return TriangularFactor(r, np.where(norms == 0, 1, norms), "qr")
 
 
 def _singular_values(r: Array) -> Array:
@@ -188,28 +189,33 @@ def _times(t: Array, v: Array, adjoint: bool = False, taken_from: Array | None =
     return blas("gemv", t.dtype.char)(alpha, t, v[:, 0], beta, y, trans=trans, overwrite_y=True)[:, None]
 
 
-def _refine(t: Array, size: Array, r: Array, f: Array, g: Array, limit: float) -> Fit | None:
+def _refine(t: Array, size: Array, r: Array, f: Array, g: Array, limit: float) -> AugmentedSolution | None:
     """Return None if the backward error stays above `limit`."""
-    s, y = f.copy("F"), np.zeros_like(g)
-    history = [np.nan]  # the first step is never enough, and is not measured
-    for step in range(_STEPS):
+
+    def step(s: Array, y: Array) -> tuple[Array, Array]:
         # Rᴴ R dy = Tᴴ s − g, after which Tᴴ (s − T dy) = g
         dy = lapack("potrs", t.dtype.char)(r, _times(t, s, adjoint=True) - g)[0]
-        y += dy
-        s = _times(t, dy, taken_from=s)
-        if step == 0:
-            continue
+        return _times(t, dy, taken_from=s), y + dy
+
+    def residual(solution: tuple[Array, Array]) -> tuple[Errors, float]:
+        s, y = solution
         if t.shape[0] == t.shape[1]:  # a square T leaves no residual but rounding
             s.fill(0)
         errors = _errors(t, size, f, g, s, y)
         if not (error := errors.of_columns().max()) <= limit:
             errors = _allowing_for_negligible_rows(errors, size, s)
             error = errors.of_columns().max()
-        history.append(float(error))
-        if error <= limit:
-            return Fit(s, y, errors, tuple(history))
+        return errors, float(error)
+
+    def correct(solution: tuple[Array, Array], errors: Errors) -> tuple[Array, Array]:
+        s, y = solution
         s += errors.first  # now s + T y = f holds again
-    return None
+        return step(s, y)
+
+    # The seminormal equations alone are never accurate enough, so their solution is not measured.
+    corrected = step(*step(f.copy("F"), np.zeros_like(g)))
+    (s, y), errors, history = refine_classical(corrected, residual, correct, limit, _STEPS)
+    return AugmentedSolution(s, y, errors, (np.nan, *history)) if history[-1] <= limit else None
 
 
 def _errors(t: Array, size: Array, f: Array, g: Array, s: Array, y: Array) -> Errors:

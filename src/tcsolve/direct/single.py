@@ -1,122 +1,146 @@
-"""One small host system, at LAPACK's own speed."""
+"""LAPACK's factors of one small host matrix, for one solve or for many."""
 
 import logging
 import time
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.direct import checks
-from tcsolve.direct.lapack import LapackSystem, lapack_system
+from tcsolve.direct.lapack import lapack_system
 from tcsolve.errors import ill_conditioned
 from tcsolve.factors.determinant import Determinant
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.structure import WHOLE
-from tcsolve.precision import FP64, Precision, double, epsilon, is_single, native
+from tcsolve.precision import FP64, double, epsilon, is_single, native
 from tcsolve.refinement.backward_error import HARMFUL_GROWTH, is_out_of_range, unrefined_limit
+from tcsolve.refinement.classical import STEPS, refine_classical
 from tcsolve.report import Attempt, Status
 
 log = logging.getLogger("tcsolve")
-LARGEST_ORDER = 2048  # its temporary copies, and the inverse that a report takes, stay small up to here
 _HARMLESS_RCOND = 1e-4  # from which uneven scales can cost a determinant four digits at most
 
 
-class SmallFactors(NamedTuple):
-    a: Array
-    system: LapackSystem
-    precision: Precision
-    rcond: float
-    warning: Warning | None
-    seconds: float
+class SmallFactors:
+    """The factors of `a` as it is, without equilibration, in the precision of `request.dtype`.
 
+    They are used only if `is_reliable`. A method returns None where the ladder has to decide instead.
+    Threads must take turns, since SciPy's getrs renumbers the pivots in place while it runs.
+    """
 
-def solve_small(a: Array, b: Array, problem: Problem) -> Solution | None:
-    """Solve for the columns of `b`, or return None if the ladder has to look at the problem."""
-    factors = factor_small(a, problem)
-    return factors and solve_factored(factors, b, problem)
+    def __init__(self, a: Array, request: Request) -> None:
+        began = time.perf_counter()
+        structure = request.problem.structure
+        self._a, self._part, self.dtype = a, structure.part, request.dtype
+        self._precision = FP64 if structure.cheap else native(self.dtype)
+        self._work = self._precision.work_dtype(self.dtype)
+        self._warning: Warning | None = None
+        self._inverses: dict[bool, Array] = {}  # of A and of Aᵀ, once a report has needed them
+        holds_more = structure.part != WHOLE and not request.problem.detects_structure
+        if holds_more and request.check_finite:  # NaN in the part that is not read would not show in x
+            require_finite(a, "a")
+        self._system = lapack_system(a.astype(self._work, copy=False), structure, holds_more)
+        self.is_reliable = self._factor()
+        self._seconds = {"factor": time.perf_counter() - began}
 
+    def _factor(self) -> bool:
+        """Factor A, and return whether it needs no scaling, has little pivot growth, and is nonsingular."""
+        system, eps = self._system, epsilon(self.dtype)
+        smallest, largest = checks.SAFE_RANGE[self._precision.name]
+        if not smallest < system.norm < largest:
+            return False
+        self._rcond = rcond = system.factor()
+        if not system.largest_factor <= HARMFUL_GROWTH * system.norm / len(self._a):
+            return False
+        if rcond >= eps:
+            # The factors are those of a matrix within u max |uᵢⱼ| of A, which must not be singular either.
+            return bool(rcond * system.norm >= eps * system.largest_factor)
+        # A is ill conditioned, unless equilibration or FP64 factors would show otherwise.
+        self._warning = ill_conditioned(rcond)
+        return not is_single(self.dtype) and rcond > 0 and system.is_evenly_scaled()
 
-def factor_small(a: Array, problem: Problem) -> SmallFactors | None:
-    """Return LAPACK's factors, unless they are in doubt."""
-    began = time.perf_counter()
-    structure, dtype = problem.structure, problem.dtype
-    assert structure is not None
-    precision = FP64 if structure.cheap else native(dtype)
-    work = precision.work_dtype(dtype)
-    holds_more = structure.part != WHOLE and not problem.detects_structure
-    if holds_more and problem.check_finite:  # what is not read would not show
-        require_finite(a, "a")
-
-    # Factor, unless A would need scaling.
-    system = lapack_system(a.astype(work, copy=False), structure, holds_more)
-    smallest, largest = checks.SAFE_RANGE[precision.name]
-    if not smallest < system.norm < largest:
-        return None
-    rcond = system.factor()
-    if not system.largest_factor <= HARMFUL_GROWTH * system.norm / len(a):
-        return None
-    warning = None
-    if not rcond >= epsilon(dtype):
-        if is_single(dtype) or not (rcond > 0 and system.is_evenly_scaled()):
+    def solve(self, b: Array, request: Request) -> Solution | None:
+        """Solve with A, or else with Aᵀ, for the columns of `b`, and check the backward error."""
+        began = time.perf_counter()
+        system, work, settings = self._system, self._work, request.settings
+        seconds, self._seconds = self._seconds, {}  # only the first solve reports the factorization
+        transposed, is_refined = request.trans != "N", settings.refine != "none"
+        # x = U⁻¹ L⁻¹ P b
+        x = system.solve(b.astype(work, copy=False), transposed)
+        if is_refined:
+            limit = settings.tol or checks.limit_for(len(b), b.shape[1], self.dtype, self._precision)
+            x, history = self._refine(x, b, transposed, limit, may_sample=settings.tol is None)
+            if not history[-1] <= limit:
+                return None
+        elif not checks.is_in_safe_range(x, native(self.dtype)):
             return None
-        warning = ill_conditioned(rcond)
-    elif rcond * system.norm < epsilon(dtype) * system.largest_factor:
-        return None  # the factors belong to a matrix within u max |uᵢⱼ| of A, so A could be singular
-    return SmallFactors(a, system, precision, rcond, warning, time.perf_counter() - began)
+        if work != self.dtype:
+            sizes = abs(x).max(axis=0)
+            if is_out_of_range(sizes, self.dtype, may_vanish=sizes == 0).any():
+                return None
+        log.debug("solved directly by %s on the CPU: rcond = %.1e", system.method, self._rcond)
+        if not request.wants_report:
+            return Solution(x.T, warning=self._warning)
 
+        seconds["refine"] = time.perf_counter() - began
+        accuracy = self._assess(x, b, transposed, request.wants_estimates)
+        worst = float(accuracy.backward_errors.max())
+        if is_refined and not worst <= max(limit, unrefined_limit(len(b), self._precision)):
+            return None  # a random combination of the columns has hidden one that fails
+        status, history = (Status.CONVERGED, history) if is_refined else (Status.UNREFINED, [worst])
+        names = self._precision.name, system.method, CPU.name
+        attempt = Attempt(*names, status, len(history), tuple(history), seconds)
+        return Solution(x.T, [attempt], accuracy, self._warning)
 
-def solve_factored(factors: SmallFactors, b: Array, problem: Problem) -> Solution | None:
-    """Solve and check, with a step or two of classical refinement if they are needed."""
-    began = time.perf_counter()
-    a, system, precision, rcond, warning, factor_seconds = factors
-    structure, dtype, transposed = problem.structure, problem.dtype, problem.trans != "N"
-    assert structure is not None
-    (n, k), work = b.shape, precision.work_dtype(dtype)
-    limit = checks.limit_for(n, k, dtype, precision)
-    history = []
-    multiply, magnitude = (partial(f, transposed=transposed) for f in (system.multiply, system.magnitude))
-    x = system.solve(b.astype(work, copy=False), transposed)
-    x_checked, b_checked = checks.sample(CPU.xp, x, b)
-    x_checked = x_checked.astype(double(dtype), copy=False)
-    while True:
-        r, error = checks.backward_error(multiply, magnitude, b_checked, x_checked)
-        history.append(float(error))
-        if error <= limit:
-            break
-        if len(history) == checks.STEPS or b_checked is not b:
+    def _refine(
+        self, x: Array, b: Array, transposed: bool, limit: float, may_sample: bool
+    ) -> tuple[Array, list[float]]:
+        """Many columns are checked in one random combination, and are not refined."""
+        system = self._system
+        multiply, magnitude = (partial(f, transposed=transposed) for f in (system.multiply, system.magnitude))
+        x_checked, b_checked = checks.sample(CPU.xp, x, b) if may_sample else (x, b)
+
+        def residual(x: Array) -> tuple[Array, float]:
+            r, error = checks.backward_error(multiply, magnitude, b_checked, x)
+            return r, float(error)
+
+        def correct(x: Array, r: Array) -> Array:
+            return x + system.solve(r.astype(self._work, copy=False), transposed)
+
+        x_checked = x_checked.astype(double(self.dtype), copy=False)
+        refined, _, history = refine_classical(
+            x_checked, residual, correct, limit, STEPS if b_checked is b else 1
+        )
+        return (refined if len(history) > 1 else x), history
+
+    def _assess(self, x: Array, b: Array, transposed: bool, wants_estimates: bool) -> Accuracy:
+        whole = self._part.complete(CPU.xp, self._a).astype(double(self.dtype))
+        whole = whole.T if transposed else whole
+        if not wants_estimates:
+            return Accuracy.unestimated(checks.measure_columns(CPU.xp, whole, b, x)[0])
+        if transposed not in self._inverses:
+            self._inverses[transposed] = self._system.solve(np.eye(len(b), dtype=self._work), transposed)
+        inverse = self._inverses[transposed]
+        rcond, *errors = checks.assess(CPU.xp, whole, b, x, inverse, transposed, self.dtype)
+        return Accuracy(float(rcond), *errors)
+
+    def find_determinant(self) -> Determinant | None:
+        """Return det A, unless the ladder's factors, which are equilibrated and in FP64, may do better."""
+        system = self._system
+        pivots_may_be_poor = system.method in ("lu", "banded") and self._rcond < _HARMLESS_RCOND
+        if self._precision is not FP64 or self._warning:
             return None
-        x = x_checked = x_checked + system.solve(r.astype(work, copy=False), transposed)
-    if work != dtype and is_out_of_range(sizes := abs(x).max(axis=0), dtype, may_vanish=sizes == 0).any():
-        return None
-    log.debug("solved directly by %s on the CPU: ω = %.1e, rcond = %.1e", system.method, error, rcond)
-    if not problem.wants_report:
-        return Solution(x.T, warning=warning)
+        return None if pivots_may_be_poor and not system.is_evenly_scaled() else system.determinant()
 
-    seconds = {"factor": factor_seconds, "refine": time.perf_counter() - began}
-    names = precision.name, system.method, CPU.name
-    attempt = Attempt(*names, Status.CONVERGED, len(history), tuple(history), seconds)
-    whole = structure.part.complete(CPU.xp, a).astype(double(dtype))
-    whole = whole.T if transposed else whole
-    if problem.wants_estimates:
-        inverse = system.solve(np.eye(n, dtype=work), transposed)
-        exact_rcond, *errors = checks.assess(CPU.xp, whole, b, x, inverse, transposed, dtype)
-        accuracy = Accuracy(float(exact_rcond), *errors)
-    else:
-        accuracy = Accuracy.unestimated(checks.measure_columns(CPU.xp, whole, b, x)[0])
-    if not accuracy.backward_errors.max() <= max(limit, unrefined_limit(n, precision)):
-        return None  # a combination can hide a column that fails
-    return Solution(x.T, [attempt], accuracy, warning)
+    @property
+    def nbytes(self) -> int:
+        """The memory that they hold beside `a`."""
+        held = {id(array): array for array in (*self._system.arrays, *self._inverses.values())}
+        return sum(array.nbytes for array in held.values() if array is not self._a)
 
-
-def find_small_determinant(factors: SmallFactors) -> Determinant | None:
-    """Return det A, or None if the ladder's factors, which are equilibrated and in FP64, may do better."""
-    system = factors.system
-    may_be_misled = system.method in ("lu", "banded") and factors.rcond < _HARMLESS_RCOND  # its pivot search
-    if factors.precision is not FP64 or factors.warning or (may_be_misled and not system.is_evenly_scaled()):
-        return None
-    return system.determinant()
+    def __str__(self) -> str:
+        return f"{self._precision.name} {self._system.method}"

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 
 
-def agree_on_problem(a: Matrix, problem: Problem) -> Problem:
-    """Return the problem as a grid solves it, once every rank is known to have the same."""
-    m, n = a.shape
+def agree_on_problem(a: Matrix, request: Request) -> Request:
+    """Return the request as a grid solves it, once every rank is known to have the same."""
+    (m, n), problem = a.shape, request.problem
     layout = f"{m} x {n} {a.dtype}, grid {a.rows.ranks} x {a.columns.ranks}, block {a.rows.block}"
     kind = "least squares (lstsq)" if problem.is_least_squares else "a square system (solve or factorize)"
     require_agreement(
@@ -17,13 +17,13 @@ def agree_on_problem(a: Matrix, problem: Problem) -> Problem:
         call="solve, lstsq or factorize",
         matrix=f"{a.name} ({layout})",
         problem=kind,
-        **problem.settings.collective(),
+        **request.settings.collective(),
         assume_a=problem.structure,
-        check_finite=problem.check_finite,
-        cond=problem.cond,
-        solves=problem.solves,
-        b=f"{problem.columns} column(s) for an x in {problem.dtype} (factorize counts as one)",
+        check_finite=request.check_finite,
+        cond=request.cond,
+        solves=problem.forecast and problem.forecast.declared,
+        b=f"{request.columns} column(s) for an x in {request.dtype} (factorize counts as one)",
     )
-    if problem.structure and problem.structure.cheap:  # a grid has dense factorizations alone
-        problem = problem._replace(structure=replace(problem.structure, kind="general"))
-    return problem._replace(settings=replace(problem.settings, progress=False)) if a.comm.rank else problem
+    if problem.structure.cheap:  # a grid has dense factorizations alone
+        request = request.with_structure(replace(problem.structure, kind="general"))
+    return request._replace(settings=replace(request.settings, progress=False)) if a.comm.rank else request

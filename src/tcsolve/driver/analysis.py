@@ -11,7 +11,8 @@ from tcsolve.arrays import Array
 from tcsolve.device import device_of
 from tcsolve.device.layout import spans, strips
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.structure import WHOLE, Structure
+from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import U, double
 
 _STRIP = 2048  # rows
@@ -43,8 +44,9 @@ class Findings(NamedTuple):
     images: Array | None = None  # A times `draw_test_vectors`, on the device
 
 
-def read_edges(a: Matrix, structure: Structure | None) -> Edges | None:
-    if structure is None or structure.cheap:
+def read_edges(a: Matrix, problem: Problem) -> Edges | None:
+    structure = problem.structure
+    if problem.is_least_squares or structure.cheap:
         return None
     n = a.shape[0]
     steps, zeros = np.arange(n), np.zeros(n, int)

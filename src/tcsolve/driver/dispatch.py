@@ -1,4 +1,4 @@
-"""The one way in, for arrays, batches, distributed matrices and reused solvers; and the way back out."""
+"""Unwrap the caller's operands for a route, and put its solution into the caller's shape."""
 
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -7,9 +7,11 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import device_of, to_host
+from tcsolve.direct.single import SmallFactors
+from tcsolve.driver.batches import solve_batch
 from tcsolve.driver.ladder import Ladder
 from tcsolve.driver.placement import Keep, choose_device
-from tcsolve.driver.routes import solve_batch, solve_one
+from tcsolve.driver.routes import solve_kept, solve_one
 from tcsolve.errors import ConvergenceError
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
@@ -17,7 +19,7 @@ from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import FP64
 from tcsolve.progress import Observer, observing
@@ -60,37 +62,47 @@ def unwrap_to_keep(a: Any, keep: Keep) -> tuple[Matrix, Restore, Keep]:
     return Matrix.single(stored, device_of(stored)), restore, keep if stored is matrix else "own"
 
 
-def answer(a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem, restore: Restore) -> Answer:
+def answer(a: Array | Ladder, b: Array, layout: RhsLayout, request: Request, restore: Restore) -> Answer:
     """Solve with the matrix that a solver keeps on its ladder, or with an array of one or more."""
-    with np.errstate(all="ignore"), observing(problem.settings.progress) as observer:
-        stack, solutions, warning = solve_stack(a, layout.stack(b), layout, problem, observer)
-        x = restore(layout.unstack(stack, problem.dtype))
-    return hand_over(x, solutions, warning, layout, problem)
+    with np.errstate(all="ignore"), observing(request.settings.progress) as observer:
+        stack, solutions, warning = solve_stack(a, layout.stack(b), layout, request, observer)
+        x = restore(layout.unstack(stack, request.dtype))
+    return hand_over(x, solutions, warning, layout, request)
+
+
+def answer_if_small(
+    factors: SmallFactors, b: Array, layout: RhsLayout, request: Request, restore: Restore
+) -> Answer | None:
+    """Solve with a solver's small factors, or return None if its ladder has to."""
+    if not (b.size and (solution := solve_kept(factors, layout.stack(to_host(b))[0], request))):
+        return None
+    x = restore(layout.unstack(solution.x.T[None], request.dtype))
+    return hand_over(x, [solution], solution.warning, layout, request)
 
 
 def solve_stack(
-    a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem, observer: Observer
+    a: Array | Ladder, b: Array, layout: RhsLayout, request: Request, observer: Observer
 ) -> tuple[Array, list[Solution], Warning | None]:
     """Return the stack of x for the stack `b`, the solutions that an `Answer` has, and one warning."""
     if not (b.size and layout.unknowns):
-        return *_solve_nothing(a, b, layout, problem), None
+        return *_solve_nothing(a, b, layout, request), None
     if isinstance(a, Ladder) or layout.count == 1:
-        solution = solve_one(a, b[0], problem, observer)
+        solution = solve_one(a, b[0], request, observer)
         return solution.x.T[None], [solution], solution.warning
-    return solve_batch(a, b, layout, problem, observer)
+    return solve_batch(a, b, layout, request, observer)
 
 
 def hand_over(
-    x: Any, solutions: list[Solution], warning: Warning | None, layout: RhsLayout, problem: Problem
+    x: Any, solutions: list[Solution], warning: Warning | None, layout: RhsLayout, request: Request
 ) -> Answer:
     """Add the reports, or raise if x has failed. A batch has raised by now."""
     failure = solutions[0].failure if solutions else None
     reports: Any = None
-    if not problem.wants_estimates:  # some routes have them at no cost
+    if not request.wants_estimates:  # some routes have them at no cost
         solutions = [
             each._replace(accuracy=Accuracy.unestimated(each.figures.backward_errors)) for each in solutions
         ]
-    if problem.wants_report or failure:
+    if request.wants_report or failure:
         places = [slice(i * layout.k, (i + 1) * layout.k) for i in range(layout.repeats)]
         reports = layout.arrange([solution.report(place) for solution in solutions for place in places])
     if failure:
@@ -99,20 +111,20 @@ def hand_over(
 
 
 def _solve_nothing(
-    a: Array | Ladder, b: Array, layout: RhsLayout, problem: Problem
+    a: Array | Ladder, b: Array, layout: RhsLayout, request: Request
 ) -> tuple[Array, list[Solution]]:
     """Answer a problem without unknowns, equations or right-hand sides."""
     home = a.home if isinstance(a, Ladder) else device_of(a)
-    if not (isinstance(a, Ladder) or problem.is_least_squares):
-        home = choose_device(home, problem.settings, None, FP64)
-        if problem.check_finite:
+    if not (isinstance(a, Ladder) or request.problem.is_least_squares):
+        home = choose_device(home, request.settings, None, FP64)
+        if request.check_finite:
             require_finite(a, "a")
     stack = np.zeros((layout.count, layout.unknowns, layout.columns))
     attempts = [Attempt("fp64", "lu", home.name, Status.CONVERGED)]
     no_errors = np.zeros(layout.columns)
     accuracy = Accuracy(np.nan, no_errors, no_errors)
     # ‖b − A x‖₂² = ‖b‖₂²
-    residues = (abs(to_host(b).astype(problem.dtype)) ** 2).sum(axis=1)
+    residues = (abs(to_host(b).astype(request.dtype)) ** 2).sum(axis=1)
     return stack, [
         Solution(x.T, attempts, accuracy, residues=r) for x, r in zip(stack, residues, strict=True)
     ]
@@ -122,7 +134,7 @@ def beside_x(
     solutions: list[Solution],
     shape: tuple[int, ...],
     b_shape: tuple[int, ...],
-    problem: Problem,
+    request: Request,
     restore: Restore,
 ) -> tuple[Any, Any, Any]:
     """Return `lstsq`'s residues, rank and singular values, for an A of this `shape`.
@@ -130,12 +142,12 @@ def beside_x(
     In a batch, a matrix that lacks full rank has NaN for its residues.
     """
     m, n = shape[-2:]
-    real = np.finfo(problem.dtype).dtype
+    real = np.finfo(request.dtype).dtype
     layout = RhsLayout((*shape[:-1], 1), b_shape)  # a residue for each column stands where x would
     ranks = [min(m, n) if solution.rank is None else solution.rank for solution in solutions]
 
     is_fitted = layout.batch or (ranks == [n] and solutions[0].residues is not None)
-    has_residues = m > n and problem.scipy.driver != "gelsy" and is_fitted
+    has_residues = m > n and request.scipy.driver != "gelsy" and is_fitted
     with np.errstate(over="ignore"):
         if has_residues or (n == 0 and not layout.batch):
             stack = np.full((layout.count, 1, layout.columns), np.nan)

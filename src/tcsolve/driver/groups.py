@@ -13,7 +13,7 @@ from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.rhs import RhsLayout, require_guess_like, stack_guess
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.strips import columns_at_once, empty_like, fetch_columns, store_columns
 from tcsolve.precision import FP64, native
@@ -25,31 +25,31 @@ _COPIES, _FOR_ESTIMATES = 20, 10  # of a column, that a solve and a report hold 
 
 
 def answer_in_groups(
-    a: Ladder | Array, b: Matrix, x0: Matrix | None, shape: tuple[int, int], problem: Problem
+    a: Ladder | Array, b: Matrix, x0: Matrix | None, shape: tuple[int, int], request: Request
 ) -> Answer:
     """Solve with the matrix on a solver's ladder, or with an empty one. Its `shape` is after `trans`."""
     k = b.shape[1]
-    problem = problem._replace(columns=k, all_columns=k)
+    request = request._replace(columns=k, all_columns=k)
     if x0 is not None:
-        require_guess_like(x0, (shape[1], k), problem.dtype)
+        require_guess_like(x0, (shape[1], k), request.dtype)
     for name, operand in {"b": b, "x0": x0}.items():
-        if operand is not None and problem.check_finite:
+        if operand is not None and request.check_finite:
             require_finite(operand.local, name)
-    x = empty_like(b, shape[1], problem.dtype, a.home if isinstance(a, Ladder) else device_of(a))
+    x = empty_like(b, shape[1], request.dtype, a.home if isinstance(a, Ladder) else device_of(a))
 
     groups: list[Solution] = []
-    with np.errstate(all="ignore"), observing(problem.settings.progress) as observer:
+    with np.errstate(all="ignore"), observing(request.settings.progress) as observer:
         if isinstance(a, Ladder):
-            a.expect(problem)
+            a.expect(request)
         span = slice(0, 0)
         while span.stop < k or not groups:
-            span = slice(span.stop, min(k, span.stop + _choose_width(a, b, shape, problem)))
+            span = slice(span.stop, min(k, span.stop + _choose_width(a, b, shape, request)))
             columns = fetch_columns(b, span)
             layout, guess = RhsLayout(shape, columns.shape), None
             if x0 is not None:
-                guess = stack_guess(fetch_columns(x0, span), layout, problem.dtype, check_finite=False)
+                guess = stack_guess(fetch_columns(x0, span), layout, request.dtype, check_finite=False)
             stack, (solution,), _ = solve_stack(
-                a, columns[None], layout, problem._replace(x0=guess), observer
+                a, columns[None], layout, request._replace(x0=guess), observer
             )
             store_columns(x, span, stack[0])
             groups.append(_emptied(solution, layout.k))
@@ -61,17 +61,17 @@ def answer_in_groups(
                 break
     whole = _merge(groups)
     layout = RhsLayout(shape, b.shape)
-    return hand_over(DistributedMatrix(x), [whole], whole.warning, layout, problem)
+    return hand_over(DistributedMatrix(x), [whole], whole.warning, layout, request)
 
 
-def _choose_width(a: Ladder | Array, b: Matrix, shape: tuple[int, int], problem: Problem) -> int:
+def _choose_width(a: Ladder | Array, b: Matrix, shape: tuple[int, int], request: Request) -> int:
     """GMRES keeps two vectors for each iteration, and is reckoned to take half of those that it may."""
-    has_estimates = problem.wants_report and problem.wants_estimates
-    direct = FP64, FP64 if has_estimates else native(problem.dtype)
+    has_estimates = request.wants_report and request.wants_estimates
+    direct = FP64, FP64 if has_estimates else native(request.dtype)
     iterates = isinstance(a, Ladder) and a.strategy.precision not in direct
-    copies = _COPIES + has_estimates * _FOR_ESTIMATES + iterates * min(problem.settings.maxiter, RESTART)
+    copies = _COPIES + has_estimates * _FOR_ESTIMATES + iterates * min(request.settings.maxiter, RESTART)
     # Least squares has m + n unknowns, and a real b becomes complex with A.
-    parts = (1 + problem.is_least_squares) * (1 if problem.dtype.kind == b.dtype.kind else 2)
+    parts = (1 + request.problem.is_least_squares) * (1 if request.dtype.kind == b.dtype.kind else 2)
     return columns_at_once(shape, b, copies * parts)
 
 

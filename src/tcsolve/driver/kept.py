@@ -16,7 +16,7 @@ from tcsolve.driver.strategy import Strategy
 from tcsolve.factors.method import Method
 from tcsolve.factors.rescaled import Anchored
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Forecast, Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.precision import FP64, U, epsilon, native
 from tcsolve.progress import Observer
@@ -27,7 +27,7 @@ log = logging.getLogger("tcsolve")
 _SOLVES_WITH_ESTIMATE = 5  # that of x, and four for rcond
 
 
-class Legacy(NamedTuple):
+class EarlierFactors(NamedTuple):
     """Factors that outlive their matrix."""
 
     method: Method
@@ -39,31 +39,31 @@ class Legacy(NamedTuple):
 class KeptLadder(Ladder):
     """Factors of an earlier matrix are *stale*. They can give an answer, but never refuse one."""
 
-    def __init__(self, a: Matrix, problem: Problem, keep: Keep, handover: Handover | None = None) -> None:
-        super().__init__(a, problem, keep, handover)
+    def __init__(self, a: Matrix, request: Request, keep: Keep, handover: Handover | None = None) -> None:
+        super().__init__(a, request, keep, handover)
         self.account = ReuseCost()
 
     @property
     def is_stale(self) -> bool:
         return self.factorization is not None and self.factorization.is_stale
 
-    def solve(self, b: Array, problem: Problem, observer: Observer) -> Solution:
+    def solve(self, b: Array, request: Request, observer: Observer) -> Solution:
         self.account.count(len(b))
         has_its_own_fp64 = self.factorization is not None and self.factorization.is_fp64
-        cost = None if has_its_own_fp64 else self.planner.agree_on_cost(problem.columns)
+        cost = None if has_its_own_fp64 else self.planner.agree_on_cost(request.columns)
         if cost is None:
-            return super().solve(b, problem, observer)
-        self._reconsider(cost, problem)
-        solution = self._try_stale(b, problem, cost, observer) or super().solve(b, problem, observer)
+            return super().solve(b, request, observer)
+        self._reconsider(cost, request)
+        solution = self._try_stale(b, request, cost, observer) or super().solve(b, request, observer)
         if self.factorization and not self.factorization.is_fp64:
             self.account.charge(cost, solution.attempts[-1].iterations)
         return solution
 
-    def _reconsider(self, cost: Cost, problem: Problem) -> None:
+    def _reconsider(self, cost: Cost, request: Request) -> None:
         """Give up the factors if others would have been cheaper for the solves so far."""
-        account, own = self.account, native(problem.dtype)
+        account, own = self.account, native(request.dtype)
         in_fp64 = Strategy.of([FP64], self.strategy.methods)
-        is_auto = not problem.settings.ladder
+        is_auto = not request.settings.ladder
         paid = 0.0 if self.is_stale else cost.factorization(self.strategy.precision)
         if is_auto and account.has_paid_for(cost, FP64, own, paid) and self.planner.fits_in_place(in_fp64):
             log.debug("fp64 factors would have been cheaper by now")
@@ -78,34 +78,36 @@ class KeptLadder(Ladder):
 
     # ---- From one matrix to the next
 
-    def expect_of_next(self, problem: Problem) -> Problem:
+    def expect_of_next(self, request: Request) -> Request:
         """Unless the caller has said otherwise, the next matrix is used as this one was."""
         solves, columns = self.account.solves, self.account.columns
         if not solves:
-            return problem
-        return problem._replace(likely_solves=solves, columns=max(1, columns // solves))
+            return request
+        forecast = (request.problem.forecast or Forecast())._replace(likely=solves)
+        problem = request.problem._replace(forecast=forecast)
+        return request._replace(problem=problem, columns=max(1, columns // solves))
 
-    def factors_for_reuse(self) -> Legacy | None:
+    def factors_for_reuse(self) -> EarlierFactors | None:
         """Return the factors for the next matrix, unless they have grown too dear."""
         factorization, cost = self.factorization, self.planner.agree_on_cost(1)
         if factorization is None or cost is None or self.account.has_drifted():
             return None
         method, factors = factorization.method, Anchored.of(factorization.factors, factorization.system.a)
         account = self.account.carried_over(cost.factorization(method.precision))
-        return Legacy(method, factors, self.matrix.dtype.kind == "c", account)
+        return EarlierFactors(method, factors, self.matrix.dtype.kind == "c", account)
 
-    def inherit(self, legacy: Legacy) -> None:
+    def inherit(self, earlier: EarlierFactors) -> None:
         """Take an earlier matrix's factors, unless factoring is plainly cheaper."""
-        planner, problem = self.planner, self.planner.problem
-        fits = legacy.method.device is self.matrix.device and legacy.is_complex == (
+        planner, request = self.planner, self.planner.request
+        fits = earlier.method.device is self.matrix.device and earlier.is_complex == (
             self.matrix.dtype.kind == "c"
         )
         if not (all(self.matrix.comm.allgather(fits)) and planner.analysis.is_finite):
             return
-        cost = planner.agree_on_cost(problem.columns)
-        if cost is not None and self._allow_stale(cost, problem):
-            self.take(legacy.method, legacy.factors, is_stale=True)
-            self.account = legacy.account
+        cost = planner.agree_on_cost(request.columns)
+        if cost is not None and self._allow_stale(cost, request):
+            self.take(earlier.method, earlier.factors, is_stale=True)
+            self.account = earlier.account
 
     def take(self, method: Method, factors: Anchored, is_stale: bool) -> None:
         """Use factors that were made elsewhere."""
@@ -113,45 +115,45 @@ class KeptLadder(Ladder):
         seconds = {"scale": time.perf_counter() - self._began} if self._began else {}
         self.factorization, self._began = factorization._replace(seconds=seconds), None
 
-    def _allow_stale(self, cost: Cost, problem: Problem) -> int:
+    def _allow_stale(self, cost: Cost, request: Request) -> int:
         """Return how many applications stale factors get, which is 0 if they are not worth a try."""
-        if problem.settings.refine == "none":  # x would be that of the earlier matrix
+        if request.settings.refine == "none":  # x would be that of the earlier matrix
             return 0
-        budget = stale_budget(cost, self.strategy.precision, native(problem.dtype))
-        return min(int(budget), problem.settings.maxiter) if budget >= LEAST_BUDGET else 0
+        budget = stale_budget(cost, self.strategy.precision, native(request.dtype))
+        return min(int(budget), request.settings.maxiter) if budget >= LEAST_BUDGET else 0
 
-    def _try_stale(self, b: Array, problem: Problem, cost: Cost, observer: Observer) -> Solution | None:
+    def _try_stale(self, b: Array, request: Request, cost: Cost, observer: Observer) -> Solution | None:
         """Return the solution from stale factors, or else release them."""
         if (factorization := self.factorization) is None or not factorization.is_stale:
             return None
-        if budget := self._allow_stale(cost, problem):
-            criterion = criterion_for(factorization, problem, budget)._replace(maxiter=budget)
-            trial, attempt = self._attempt(factorization, b, problem, criterion, observer)
+        if budget := self._allow_stale(cost, request):
+            criterion = criterion_for(factorization, request, budget)._replace(maxiter=budget)
+            trial, attempt = self._attempt(factorization, b, request, criterion, observer)
             # A doubtful matrix needs an estimate of rcond, whose solves each repeat the extra applications.
-            fresh = cost.expected_applications(self.strategy.precision, native(problem.dtype))
+            fresh = cost.expected_applications(self.strategy.precision, native(request.dtype))
             is_dear = _SOLVES_WITH_ESTIMATE * (attempt.iterations - fresh) > budget - fresh
             has_converged = attempt.status is Status.CONVERGED
             if (
                 has_converged
                 and is_dear
-                and factorization.diagnostics.needs_refined_solves(epsilon(problem.dtype))
+                and factorization.diagnostics.needs_refined_solves(epsilon(request.dtype))
             ):
                 attempt = replace(attempt, status=Status.TOO_SLOW)
             if attempt.status is Status.CONVERGED:
                 attempts, self._early_attempts = [*self._early_attempts, attempt], []
-                return conclude(self.matrix, b, problem, factorization, trial, attempts, self.svd)
+                return conclude(self.matrix, b, request, factorization, trial, attempts, self.svd)
             self._early_attempts.append(attempt)
         self.start_from(self.strategy)
         return None
 
     def factor_ahead(self, observer: Observer) -> None:
         """Stale factors stay, unless they fail to show that a matrix is as positive as was declared."""
-        problem = self.planner.problem
+        request = self.planner.request
         if (factorization := self.factorization) and factorization.is_stale:
-            if problem.kind != "positive":
+            if not request.problem.is_positive:
                 return
-            cost = self.planner.agree_on_cost(problem.columns)
-            budget = max(1, self._allow_stale(cost, problem)) if cost else 1
+            cost = self.planner.agree_on_cost(request.columns)
+            budget = max(1, self._allow_stale(cost, request)) if cost else 1
             with factorization.method.device.active():
                 status = factorization.diagnostics.run_probe(StoppingCriterion("gmres", U, budget, budget))
             if status is Status.CONVERGED:

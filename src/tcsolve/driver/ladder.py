@@ -19,7 +19,8 @@ from tcsolve.driver.steps import Factorization, Trial, criterion_for, factor, re
 from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.inputs.rhs import to_vectors
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.precision import U, native
 from tcsolve.progress import Observer
@@ -33,10 +34,10 @@ log = logging.getLogger("tcsolve")
 class Ladder:
     """A matrix, what is left to try with it, and the factorization that has served so far."""
 
-    def __init__(self, a: Matrix, problem: Problem, keep: Keep, handover: Handover | None = None) -> None:
+    def __init__(self, a: Matrix, request: Request, keep: Keep, handover: Handover | None = None) -> None:
         self._began: float | None = time.perf_counter()  # the first reading of A counts as scaling
         self.home = a.device  # where the caller has A
-        self.planner = Planner(a, problem, keep, handover)
+        self.planner = Planner(a, request, keep, handover)
         self.strategy = self.planner.first
         self.factorization: Factorization | None = None
         self.svd = SVD()
@@ -52,55 +53,62 @@ class Ladder:
         factors = self.svd.nbytes + (self.factorization.nbytes if self.factorization else 0)
         return factors + self.planner.placement.nbytes
 
-    def solve(self, b: Array, problem: Problem, observer: Observer) -> Solution:
+    def solve_columns(self, b: Array, request: Request, observer: Observer) -> Solution:
+        """Solve for the columns of `b`, of any type."""
+        vectors = to_vectors(b, request.trans, self.matrix.dtype)
+        x0 = None if request.x0 is None else to_vectors(request.x0, request.trans, self.matrix.dtype)
+        solution = self.solve(vectors, request._replace(columns=len(vectors), x0=x0), observer)
+        return solution.for_columns(b.shape[1], request.trans)
+
+    def solve(self, b: Array, request: Request, observer: Observer) -> Solution:
         """Solve for the vectors `b`, which are complex only if A is."""
         if not self.planner.analysis.is_finite:
-            return self._refuse(b, problem)
-        if native(problem.dtype) in self.svd.needed_for:
-            return conclude_by_svd(self.matrix, b, problem, [], self.svd)
-        self.expect(problem)
+            return self._refuse(b, request)
+        if native(request.dtype) in self.svd.needed_for:
+            return conclude_by_svd(self.matrix, b, request, [], self.svd)
+        self.expect(request)
         attempts, self._early_attempts = self._early_attempts, []
         while True:
             # Factor: P Â ≈ L U for the scaled Â = R A C, with the products in the strategy's precision.
             factorization = self.factorization or self._factor(observer)
 
             # Refine and verify.
-            budget = self.planner.choose_iteration_budget(self.strategy, problem)
-            criterion = criterion_for(factorization, problem, budget)
-            trial, attempt = self._attempt(factorization, b, problem, criterion, observer)
+            budget = self.planner.choose_iteration_budget(self.strategy, request)
+            criterion = criterion_for(factorization, request, budget)
+            trial, attempt = self._attempt(factorization, b, request, criterion, observer)
             attempts.append(attempt)
 
             # Climb, unless this attempt was accepted or was the last.
             following = next_strategy(self.strategy, trial.result.status, trial.grew)
             if following is None:
-                return conclude(self.matrix, b, problem, factorization, trial, attempts, self.svd)
+                return conclude(self.matrix, b, request, factorization, trial, attempts, self.svd)
             self._climb_to(following)
             del factorization, trial  # they are freed before the next are made
 
-    def expect(self, problem: Problem) -> None:
+    def expect(self, request: Request) -> None:
         """Go straight to a direct solve if that is cheaper for so many columns."""
-        self._climb_to(self.planner.adapt_to_columns(self.strategy, problem))
+        self._climb_to(self.planner.adapt_to_columns(self.strategy, request))
 
     def _attempt(
         self,
         factorization: Factorization,
         b: Array,
-        problem: Problem,
+        request: Request,
         criterion: StoppingCriterion,
         observer: Observer,
     ) -> tuple[Trial, Attempt]:
         began = time.perf_counter()
         with factorization.method.device.active():
             # Refine: GMRES with the factors as its preconditioner, until ω meets the contract.
-            trial = refine(factorization, b, problem, criterion, observer)
+            trial = refine(factorization, b, request, criterion, observer)
             # Verify: the probe for singularity, definiteness, and rank.
-            trial = verify(factorization, trial, problem, criterion, observer)
+            trial = verify(factorization, trial, request, criterion, observer)
         seconds = {} if factorization.defect else {"refine": time.perf_counter() - began}
         return trial, self._record(factorization, trial.result.status, trial.result.history, seconds)
 
     def factor_ahead(self, observer: Observer) -> None:
         """Factor before any b is known: the same loop, with nothing to refine."""
-        problem = self.planner.problem
+        request = self.planner.request
         while self.planner.analysis.is_finite:
             factorization = self.factorization or self._factor(observer)
             defect = factorization.defect
@@ -112,7 +120,7 @@ class Ladder:
             attempts = self._early_attempts
             attempts.append(self._record(factorization, status, (), {}))
             if following is None:
-                require_nonsingular(self.matrix, problem, factorization)
+                require_nonsingular(self.matrix, request, factorization)
                 if factorization.is_fp64:  # the matrix lacks full rank, and the first solve takes an SVD
                     return
                 report = Solution(np.empty((1, 0)), attempts).report()
@@ -141,12 +149,12 @@ class Ladder:
 
     def _probe_if_positive(self, factorization: Factorization) -> Status:
         """People try Cholesky to learn whether A is definite, and its success below FP64 shows nothing."""
-        problem = self.planner.problem
-        if problem.kind != "positive" or problem.settings.refine == "none":
+        request = self.planner.request
+        if not request.problem.is_positive or request.settings.refine == "none":
             return Status.CONVERGED
         with factorization.method.device.active():
-            budget = self.planner.choose_iteration_budget(self.strategy, problem)
-            criterion = StoppingCriterion("gmres", U, problem.settings.maxiter, budget)
+            budget = self.planner.choose_iteration_budget(self.strategy, request)
+            criterion = StoppingCriterion("gmres", U, request.settings.maxiter, budget)
             return factorization.diagnostics.run_probe(criterion)
 
     def _record(
@@ -162,11 +170,11 @@ class Ladder:
         attempt = Attempt(*names, status, len(history), history, seconds, factorization.phase_seconds)
         if self.factorization:
             self.factorization = factorization._replace(seconds={}, phase_seconds={})
-        log.debug("%s. %s", attempt, status.advice)
+        log.debug("%s%s", attempt, "" if status is Status.CONVERGED else f". {status.advice}")
         return attempt
 
-    def _refuse(self, b: Array, problem: Problem) -> Solution:
+    def _refuse(self, b: Array, request: Request) -> Solution:
         method = self.planner.placement.choose_method(self.strategy)
         attempts = [Attempt(*method.names, Status.NOT_FINITE)]
-        solution = without_x(self.matrix, b, problem, method, attempts)
+        solution = without_x(self.matrix, b, request, method, attempts)
         return solution._replace(warning=LinAlgWarning("a holds NaN or infinity, so x is NaN."))

@@ -22,7 +22,7 @@ from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import Scaled
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.options import Settings
 from tcsolve.precision import Precision
@@ -190,7 +190,7 @@ class Placement:
         )
 
     def load(
-        self, strategy: Strategy, problem: Problem, stored_maxima: Array | None, plan: Plan | None
+        self, strategy: Strategy, request: Request, stored_maxima: Array | None, plan: Plan | None
     ) -> Findings:
         """Read A for the first time, uploading or copying it as needed. With a `plan`, round it as well."""
         a = self.matrix
@@ -206,7 +206,7 @@ class Placement:
         is_finite = np.isfinite(found.row_maxima).all()
         if not is_finite:
             self._draft = None
-            if problem.check_finite:
+            if request.check_finite:
                 raise not_finite("a")
         if copy is None and self._must_copy:
             copy = a.local.copy(order) if self.is_streamed or is_resident else to_host(a.local)
@@ -218,7 +218,7 @@ class Placement:
         if a.part == WHOLE:
             return found._replace(row_maxima=a.merge_maxima(found.row_maxima))
         # Cholesky is scaled by its diagonal, and needs to know only that the triangle is finite.
-        return found if is_finite and problem.kind == "positive" else Findings(self.matrix.row_maxima())
+        return found if is_finite and request.problem.is_positive else Findings(self.matrix.row_maxima())
 
     def make_room(self, strategy: Strategy) -> None:
         """Move A back to the host if the factors need its place, and the work too if that is not enough."""

@@ -14,7 +14,7 @@ from tcsolve.errors import not_positive_definite
 from tcsolve.factors.lu import LU
 from tcsolve.factors.narrowing import measure_weight
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.precision import FP16, FP32, FP64, native
 
 log = logging.getLogger("tcsolve")
@@ -23,46 +23,46 @@ log = logging.getLogger("tcsolve")
 class Planner:
     """Knows where A is and what it is like. Every method is collective."""
 
-    def __init__(self, a: Matrix, problem: Problem, keep: Keep, handover: Handover | None = None) -> None:
+    def __init__(self, a: Matrix, request: Request, keep: Keep, handover: Handover | None = None) -> None:
         """Choose the device, read A once, and find the `first` strategy."""
-        self.problem = problem  # that of the first call; a later one may differ in b and in `trans`
+        self.request = request  # that of the first call; a later one may differ in b and in `trans`
         stored_maxima, earlier_device, spare = handover or Handover()
-        if problem.structure is not None:
-            with a.device.active():
-                completed = a.completed(problem.structure.part)
-            if completed.local is not a.local:
-                keep, stored_maxima = "own", None
-            a = completed
-        cost = host_cost(a, problem)
-        device = choose_device(a.device, problem.settings, cost, native(problem.dtype), a.comm)
+        problem = request.problem
+        with a.device.active():
+            completed = a.completed(problem.structure.part)
+        if completed.local is not a.local:
+            keep, stored_maxima = "own", None
+        a = completed
+        cost = host_cost(a, request)
+        device = choose_device(a.device, request.settings, cost, native(request.dtype), a.comm)
         if cost is not None:
-            require_formats(device, problem.settings.ladder)
-        self.placement = placement = Placement(a, device, keep, problem.settings)
+            require_formats(device, request.settings.ladder)
+        self.placement = placement = Placement(a, device, keep, request.settings)
         placement.spare = spare if device is earlier_device else 0
 
         with device.active():
             # Whether A goes to the device depends on the room that its factors take, so we guess at those.
             self.analysis = UNREAD
             self.first = self._choose_first()
-            if problem.settings.device is None and any(a.comm.allgather(placement.is_streamed)):
+            if request.settings.device is None and any(a.comm.allgather(placement.is_streamed)):
                 self.first = self.make_room(self.first)  # the GPU was our idea, so the CPU may take over
-            edges = read_edges(placement.matrix, problem.structure)
+            edges = read_edges(placement.matrix, problem)
             # After a handover there may be nothing to factor.
             plan = (
                 plan_survey(placement.matrix, edges, placement.choose_method(self.first))
                 if handover is None
                 else None
             )
-            found = placement.load(self.first, problem, stored_maxima, plan)
-            self.analysis = analyse(placement.matrix, edges, found, problem.kind == "positive")
-            if self.analysis.is_finite and problem.structure and not problem.structure.cheap:
-                if problem.kind == "positive" and not self.analysis.may_be_positive:
+            found = placement.load(self.first, request, stored_maxima, plan)
+            self.analysis = analyse(placement.matrix, edges, found, problem.is_positive)
+            if self.analysis.is_finite and not (problem.is_least_squares or problem.structure.cheap):
+                if problem.is_positive and not self.analysis.may_be_positive:
                     raise not_positive_definite(name_pivot(a, int(np.argmin(self.analysis.diagonal > 0))))
                 self.first = self._choose_first()
 
     def agree_on_cost(self, columns: int) -> Cost | None:
         placement = self.placement
-        cost = host_cost(placement.matrix, self.problem, self.analysis)
+        cost = host_cost(placement.matrix, self.request, self.analysis)
         if cost is None:
             return None
         is_streamed = placement.is_streamed and placement.find_room(Strategy((FP16,), (LU,))) != "resident"
@@ -72,22 +72,22 @@ class Planner:
     def _choose_first(self) -> Strategy:
         a = self.placement.matrix
         tensor_cores = all(a.comm.allgather(a.device.has_format(FP16)))
-        cost = self.agree_on_cost(self.problem.columns)
-        strategies = first_strategies(self.problem, self.analysis, cost, tensor_cores)
+        cost = self.agree_on_cost(self.request.columns)
+        strategies = first_strategies(self.request, self.analysis, cost, tensor_cores)
         if len(strategies) == 1:
             return strategies[0]
         return next(filter(self.placement.find_room_everywhere, strategies), strategies[0])
 
-    def adapt_to_columns(self, strategy: Strategy, problem: Problem) -> Strategy:
+    def adapt_to_columns(self, strategy: Strategy, request: Request) -> Strategy:
         """Under "auto", go straight to a direct solve if refining so many columns would cost more."""
-        if problem.settings.ladder or problem.columns <= self.problem.columns:
+        if request.settings.ladder or request.columns <= self.request.columns:
             return strategy
-        direct = unrefined_strategy(strategy, problem)
-        if direct == strategy or (cost := self.agree_on_cost(problem.columns)) is None:
+        direct = unrefined_strategy(strategy, request)
+        if direct == strategy or (cost := self.agree_on_cost(request.columns)) is None:
             return strategy
         is_cheaper = cost.applications(strategy.precision) > cost.break_even(direct.precision)
         if is_cheaper and self.placement.find_room_everywhere(direct):
-            log.debug("%d columns are solved faster in %s", problem.columns, direct.precision.name)
+            log.debug("%d columns are solved faster in %s", request.columns, direct.precision.name)
             return direct
         return strategy
 
@@ -101,11 +101,11 @@ class Planner:
     def narrow(self, strategy: Strategy) -> Strategy:
         """Put FP16 before fp16x3 if the first columns of L show that it is likely to be cheaper."""
         placement = self.placement
-        cost = self.agree_on_cost(self.problem.columns) if strategy.narrowing == "open" else None
-        if cost is None or self.problem.is_least_squares:
+        cost = self.agree_on_cost(self.request.columns) if strategy.narrowing == "open" else None
+        if cost is None or self.request.problem.is_least_squares:
             return strategy
         most_weight = cost._replace(method=cast(Any, strategy.method)).most_weight(
-            self.problem.settings.maxiter
+            self.request.settings.maxiter
         )
         method = placement.choose_method(strategy)
         with placement.device.active():
@@ -115,19 +115,19 @@ class Planner:
             )
         return strategy.narrowed() if is_light else strategy
 
-    def choose_iteration_budget(self, strategy: Strategy, problem: Problem) -> float | None:
+    def choose_iteration_budget(self, strategy: Strategy, request: Request) -> float | None:
         """Return how many more applications are worth waiting for before climbing."""
         if len(strategy.precisions) == 1:
             return None
         # A rung that was asked for is left only if it cannot make it, with a margin for the projection.
-        most = 2.0 * problem.settings.maxiter
-        cost = None if problem.settings.ladder else self.agree_on_cost(problem.columns)
+        most = 2.0 * request.settings.maxiter
+        cost = None if request.settings.ladder else self.agree_on_cost(request.columns)
         return most if cost is None else min(most, cost.break_even(strategy.precisions[1]))
 
     def make_room(self, strategy: Strategy) -> Strategy:
         """Make room for the factors. If that moves the work to the CPU, "auto" does not emulate there."""
         self.placement.make_room(strategy)
-        is_auto = not self.problem.settings.ladder
+        is_auto = not self.request.settings.ladder
         if is_auto and strategy.precision.tensor_core and not self.placement.device.is_gpu:
             return Strategy.of([FP32, FP64], strategy.methods)
         return strategy

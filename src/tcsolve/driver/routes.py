@@ -1,174 +1,212 @@
-"""The route of a system: straight to LAPACK or cuSOLVER if it is small, and otherwise up the ladder.
+"""Which code solves a call. Every threshold of that choice is here, with its reason.
 
-The small square systems of a batch go to LAPACK or cuBLAS all at once.
+A call is *plain* if it sets none of `precision`, `refine`, `residual` and `tol`.
+The first row that fits is taken.
+
+    A plain `solve` or `lstsq`, or a call below                       Code
+    ---------------------------------------------------------------   ---------------------------------
+    One host matrix, square, n ≤ 200                                  direct/single.py: LAPACK
+    The same up to n = 2048, unless the cost model prefers a lower    direct/single.py
+      precision or a GPU
+    One host matrix, `lstsq`, of at most 1 GiB: if m n ≤ 200², or     direct/lstsq.py: seminormal equations
+      min(m, n) ≤ 200, or the cost model prefers the matrix's own
+      precision (for these two, only if no GPU would be faster)
+    One square matrix on a GPU or with device="cuda", n ≤ 512         direct/batch.py, with gpu_batch.py:
+      (256 for a band), and b of at most 512² entries                   a batch of one
+    A square batch on a GPU, n ≤ 256 or diagonal                      direct/batch.py, with gpu_batch.py
+    A square batch on the host, n ≤ 128 or (tri)diagonal              direct/batch.py, with host_batch.py
+    Any other batch                                                   each matrix by itself, from the top
+    `factorize`, `lu_factor`, `cho_factor` of a square host matrix,   direct/single.py, whose factors
+      n ≤ 600: see `keeps_small_factors` for the options allowed        the `Solver` keeps
+    Any other `factorize`, `lu_factor` or `cho_factor`                driver/kept.py: a ladder that is kept
+    Everything else: large, not plain, or distributed                 driver/ladder.py
+
+A `solve` that PyTorch or JAX differentiates is routed like `factorize`, for each of its matrices. Only
+where one of the three rows of direct/batch.py fits does that code run instead, anew for each derivative.
+
+The code in direct/ uses classical refinement (refinement/classical.py). It never refuses a system: it
+hands whatever it doubts to the ladder, which equilibrates, refines by GMRES (refinement/loop.py), and
+raises any error. On a kept ladder, FP64 factors on the CPU try classical refinement first
+(refinement/short.py). The ladder's device and precisions are the cost model's choice (driver/planner.py).
 """
 
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, Device, device_of, is_cupy, to_host
-from tcsolve.direct import batch, lstsq, single
+from tcsolve.direct.batch import BatchSolution, BatchSolver
+from tcsolve.direct.gpu_batch import ENTRIES
+from tcsolve.direct.lstsq import fit_small
+from tcsolve.direct.single import SmallFactors
 from tcsolve.driver.ladder import Ladder
 from tcsolve.driver.placement import choose_device
 from tcsolve.driver.strategy import host_cost
-from tcsolve.errors import ConvergenceError, LinAlgWarning
+from tcsolve.matrix.comm import SOLO
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.inputs.rhs import RhsLayout, from_vectors, to_vectors
+from tcsolve.matrix.inputs.rhs import Trans, to_vectors
 from tcsolve.matrix.inputs.validation import as_stored, require_finite
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Solution
-from tcsolve.matrix.structure import WHOLE, detect, detect_shared
-from tcsolve.precision import native
-from tcsolve.progress import UNOBSERVED, Observer
+from tcsolve.matrix.structure import WHOLE, Structure, detect, detect_shared
+from tcsolve.precision import FP64, native
+from tcsolve.progress import Observer
+from tcsolve.refinement.classical import STEPS
 
-_ALWAYS_DIRECT = 200  # up to this order, asking the cost model would take longer than it could save
-
-
-def defers_check_of_b(a: Array | Matrix, b: Array, problem: Problem) -> bool:
-    """Whether b is searched for NaN only after a direct solve has failed, as it does with NaN in b.
-
-    That spares small systems on a GPU a wait.
-    """
-    if not is_cupy(b) or isinstance(a, Matrix) or not (is_cupy(a) and a.size):
-        return False
-    return problem.settings.plain and not problem.is_least_squares and a.shape[-1] <= batch.LARGEST_ALONE
-
-
-def _check_b_if_deferred(a: Array, b: Array, problem: Problem) -> None:
-    if problem.check_finite and defers_check_of_b(a, b, problem):
-        require_finite(b, "b")
+# Up to this order, asking the cost model would take longer than it could save.
+_ALWAYS_DIRECT = 200
+# Up to this order, the temporary copies of a direct solve and the inverse that a report takes stay small.
+_LARGEST_DIRECT = 2048
+# Direct least squares makes two copies of A, which the ladder avoids.
+_LARGEST_LSTSQ_BYTES = 2**30
+# Up to this order, setting up a ladder takes a large part of the time of the factorization.
+_LARGEST_KEPT = 600
+# Up to this order, the ladder's launches and synchronizations take longer than an FP64 LU on a GPU.
+_LARGEST_ALONE_ON_GPU = 512
+# Beyond these orders, the batched routines are slower than one call for each matrix.
+_LARGEST_BATCHED_ON_HOST, _LARGEST_BATCHED_ON_GPU = 128, 256
 
 
-def solve_one(a: Array | Ladder, b: Array, problem: Problem, observer: Observer) -> Solution:
+# ---- One matrix
+
+
+def solve_one(a: Array | Ladder, b: Array, request: Request, observer: Observer) -> Solution:
     """Solve for the columns of `b` with one matrix, or on the ladder of a solver that has it."""
     if isinstance(a, Ladder):
-        return _solve_on(a, b, problem, observer)
+        return a.solve_columns(b, request, observer)
     a = as_stored(a.reshape(a.shape[-2:]) if a.ndim > 2 else a)
-    problem = detect_structure(a, problem)
-    if device_of(a) is CPU and _choose_direct(a, problem):
-        solve = lstsq.fit_small if problem.is_least_squares else single.solve_small
-        if solution := solve(a, to_host(b), problem):
-            return solution
-    elif (card := _choose_card(a, b, problem)) and (solution := _solve_on_card(card, a, b, problem)):
+    request = detect_structure(a, request)
+    solution = None
+    if device_of(a) is CPU and _is_direct_on_host(a, request):
+        if request.problem.is_least_squares:
+            solution = fit_small(a, to_host(b), request)
+        elif (factors := SmallFactors(a, request)).is_reliable:
+            solution = factors.solve(to_host(b), request)
+    elif gpu := _choose_gpu_for_one(a, b, request):
+        solution = _solve_alone_on(gpu, a, b, request)
+    if solution:
         return solution
-    _check_b_if_deferred(a, b, problem)
-    return _solve_on(Ladder(Matrix.single(a, device_of(a)), problem, "borrow"), b, problem, observer)
+    check_b_if_deferred(a, b, request)
+    return Ladder(Matrix.single(a, device_of(a)), request, "borrow").solve_columns(b, request, observer)
 
 
-def _solve_on(ladder: Ladder, b: Array, problem: Problem, observer: Observer) -> Solution:
-    """The ladder takes vectors that are complex only if A is."""
-    k = b.shape[1]
-    vectors = to_vectors(b, problem.trans, ladder.matrix.dtype)
-    x0 = None if problem.x0 is None else to_vectors(problem.x0, problem.trans, ladder.matrix.dtype)
-    solution = ladder.solve(vectors, problem._replace(columns=len(vectors), x0=x0), observer)
-    if len(vectors) > k:
-        solution = solution.with_parts_merged()
-    return solution._replace(x=from_vectors(solution.x, k, problem.trans))
-
-
-def detect_structure(a: Array, problem: Problem) -> Problem:
-    """Give `problem` the structure that `a` shows, if the caller has named none."""
-    if not (problem.detects_structure and a.size):
-        return problem
-    # A precision that was asked for is not lost to a band that SciPy would not see.
-    wide_bands = problem.assume_a == "banded" or not problem.settings.ladder
+def detect_structure(a: Array, request: Request) -> Request:
+    """Give `request` the structure that `a` shows, if the caller has named none."""
+    if not (request.problem.detects_structure and a.size):
+        return request
+    # A wide band would be solved in FP64, so it is not looked for if the caller has named a precision.
+    wide_bands = request.problem.assume_a == "banded" or not request.settings.ladder
     device = device_of(a)
     with device.active():
-        structure = detect(device, a, wide_bands)
-    return problem if structure is problem.structure else problem._replace(structure=structure)
+        return request.with_structure(detect(device, a, wide_bands))
 
 
-def _choose_direct(a: Array, problem: Problem) -> bool:
-    """Decide whether the host matrix is small, and best solved on the CPU in its own precision."""
-    settings = problem.settings
-    is_small = a.nbytes <= lstsq.LARGEST_BYTES if problem.is_least_squares else len(a) <= single.LARGEST_ORDER
+def _is_direct_on_host(a: Array, request: Request) -> bool:
+    settings, is_least_squares = request.settings, request.problem.is_least_squares
+    is_small = a.nbytes <= _LARGEST_LSTSQ_BYTES if is_least_squares else len(a) <= _LARGEST_DIRECT
     if not (is_small and settings.plain and settings.device in (None, "cpu")):
         return False
-    if a.size <= _ALWAYS_DIRECT**2 or (cost := host_cost(a, problem)) is None:
+    if a.size <= _ALWAYS_DIRECT**2 or (cost := host_cost(a, request)) is None:
         return True
-    own = native(problem.dtype)
-    is_skinny = min(a.shape) <= _ALWAYS_DIRECT  # its passes over A cost more than lower precision saves
+    own = native(request.dtype)
+    is_skinny = min(a.shape) <= _ALWAYS_DIRECT  # refinement then costs more than a lower precision saves
     is_best = is_skinny or cost.ladders(tensor_cores=False, native=own)[0][0] is own
     return is_best and choose_device(CPU, settings, cost, own) is CPU
 
 
-def _choose_card(a: Array, b: Array, problem: Problem) -> Device | None:
-    """Return the GPU on which a small square system is, or is wanted."""
-    settings, structure = problem.settings, problem.structure
-    if not (structure and settings.plain and batch.suits_alone(structure, *b.shape)):
+def _choose_gpu_for_one(a: Array, b: Array, request: Request) -> Device | None:
+    """Return the GPU that holds a small square system, or on which the caller wants it solved."""
+    problem, settings = request.problem, request.settings
+    if problem.is_least_squares or not (settings.plain and _is_small_alone(problem.structure, b)):
         return None
-    device = choose_device(device_of(a), settings, None, native(problem.dtype))
+    device = choose_device(device_of(a), settings, None, native(request.dtype))
     return device if device.is_gpu else None
 
 
-def _solve_on_card(card: Device, a: Array, b: Array, problem: Problem) -> Solution | None:
-    """Solve a small system as a batch of one, or return None if the ladder has to look at it."""
-    assert problem.structure is not None
-    card.require_libraries()
+def _is_small_alone(structure: Structure, b: Array) -> bool:
+    # On this route a band is factored as a dense matrix, so the ladder wins sooner.
+    largest = _LARGEST_BATCHED_ON_GPU if structure.kind == "banded" else _LARGEST_ALONE_ON_GPU
+    return b.shape[-2] <= largest and b.size <= _LARGEST_ALONE_ON_GPU**2
+
+
+def _solve_alone_on(gpu: Device, a: Array, b: Array, request: Request) -> Solution | None:
     try:
-        _check_unread(a, problem)
-        return batch.Batch(card, problem.structure, problem).solve_alone(a, b)
+        return _prepare_batch(gpu, a, request).solve_alone(a, b)
     except MemoryError:  # the ladder can do with less, and otherwise says how much is missing
         return None
 
 
-def _check_unread(a: Array, problem: Problem) -> None:
-    """NaN outside the part that the caller has named would not show in a direct solve."""
-    is_partial = problem.structure is not None and problem.structure.part != WHOLE
-    if problem.check_finite and is_partial and not problem.detects_structure:
-        require_finite(a, "a")
+# ---- A batch
 
 
-def solve_batch(
-    a: Array, b: Array, layout: RhsLayout, problem: Problem, observer: Observer
-) -> tuple[Array, list[Solution], Warning | None]:
-    """Return the stack of x for the stack `b`, each matrix's solution if it is needed, and one warning."""
-    home = device_of(a)
-    with home.active():
-        a = a.reshape(layout.count, *a.shape[-2:])
-        if together := _solve_together(a, b, problem):
-            x, solutions, left = together
-        else:
-            x = home.xp.empty((layout.count, layout.unknowns, layout.columns), problem.dtype)
-            solutions, left = {}, list(range(layout.count))
-    if left:
-        _check_b_if_deferred(a, b, problem)
-
-    warnings: dict[int, Warning] = {}
-    observer.begin("systems", len(left))
-    for i in left:
-        try:
-            solution = solve_one(a[i], b[i], problem, UNOBSERVED)
-            if solution.failure:
-                raise ConvergenceError(solution.failure, home.to_device(solution.x).T, solution.report())
-        except ValueError as error:  # LinAlgError is one
-            error.args = (f"{error} (at index {layout.index(i)} of the batch)",)
-            raise
-        with device_of(x).active():
-            x[i] = device_of(x).to_dtype(device_of(x).to_device(solution.x).T, x.dtype)
-        if solution.warning:
-            warnings[i] = solution.warning
-        if problem.wants_report or problem.is_least_squares:
-            solutions[i] = solution
-        observer.advance()
-    return x, [solutions[i] for i in range(len(solutions))], _gravest(warnings, layout)
-
-
-def _solve_together(a: Array, b: Array, problem: Problem) -> batch.Stacked | None:
-    if problem.structure is None:
+def solve_together(a: Array, b: Array, request: Request) -> BatchSolution | None:
+    """Solve a batch of small square systems at once, or return None if it is solved one matrix at a time."""
+    if request.problem.is_least_squares:
         return None
-    device = choose_device(device_of(a), problem.settings, None, native(problem.dtype))
-    structure = detect_shared(a) if problem.detects_structure else problem.structure
-    if not (problem.settings.plain and batch.suits(device, structure, *b.shape[1:])):
-        return None
+    device = choose_device(device_of(a), request.settings, None, native(request.dtype))
+    if request.problem.detects_structure:
+        request = request.with_structure(detect_shared(a))
+    structure, (count, n, k) = request.problem.structure, b.shape
+    if device.is_gpu:
+        is_small = n <= _LARGEST_BATCHED_ON_GPU and n * (n + k) <= ENTRIES
+    else:
+        is_small = n <= _LARGEST_BATCHED_ON_HOST or structure.kind == "banded"
+    is_small = is_small or structure.kind == "diagonal"
+    if count == 1:  # a derivative's
+        is_small = device.is_gpu and _is_small_alone(structure, b)
+    return _prepare_batch(device, a, request).solve(a, b) if is_small and request.settings.plain else None
+
+
+def _prepare_batch(device: Device, a: Array, request: Request) -> BatchSolver:
     device.require_libraries()
-    _check_unread(a, problem)
-    return batch.Batch(device, structure, problem).solve(a, b)
+    # NaN outside the part that the caller has named would not show in x.
+    problem = request.problem
+    if request.check_finite and problem.structure.part != WHOLE and not problem.detects_structure:
+        require_finite(a, "a")
+    return BatchSolver(device, request)
 
 
-def _gravest(warnings: dict[int, Warning], layout: RhsLayout) -> Warning | None:
-    """Return the gravest of a batch's warnings, saying where it applies."""
-    if not warnings:
+# ---- A solver
+
+
+def keeps_small_factors(a: Matrix, request: Request) -> bool:
+    """Whether a solver factors `a` by LAPACK, and sets up its ladder only if those factors fail."""
+    problem, settings = request.problem, request.settings
+    is_small = a.comm is SOLO and a.device is CPU and 0 < len(a.local) <= _LARGEST_KEPT
+    if not (is_small and problem.is_kept and not problem.is_least_squares):
+        return False
+    is_own_precision = not settings.ladder or settings.ladder == (FP64,) == (native(request.dtype),)
+    return (
+        is_own_precision and settings.may_be_brief and settings.device in (None, "cpu") and not settings.leaf
+    )
+
+
+def solve_kept(factors: SmallFactors, b: Array, request: Request) -> Solution | None:
+    """Solve for the columns of the host array `b`, or return None if the solver's ladder has to."""
+    settings, k = request.settings, b.shape[1]
+    if not (settings.may_be_brief and settings.maxiter >= STEPS):
         return None
-    first = min(warnings, key=lambda i: type(warnings[i]) is not LinAlgWarning)
-    others = f", and {len(warnings) - 1} more systems have warnings" if len(warnings) > 1 else ""
-    where = f"That is at index {layout.index(first)} of the batch{others}."
-    return type(warnings[first])(f"{warnings[first]} {where}")
+    if b.dtype == factors.dtype and request.trans != "C":
+        return factors.solve(b, request)
+    if native(request.dtype) is not native(factors.dtype):
+        return None
+    # LAPACK solves with Aᵀ, and Aᴴ x = b is Aᵀ x̄ = b̄.
+    conjugation: Trans = "T" if request.trans == "C" else "N"
+    solution = factors.solve(to_vectors(b, conjugation, factors.dtype).T, request)
+    return solution and solution.for_columns(k, conjugation)
+
+
+# ---- NaN in b
+
+
+def defers_check_of_b(a: Array | Matrix, b: Array, request: Request) -> bool:
+    """Whether b is searched for NaN only after a direct solve has failed, as it does with NaN in b.
+
+    That spares small systems on a GPU a synchronization.
+    """
+    if not is_cupy(b) or isinstance(a, Matrix) or not (is_cupy(a) and a.size):
+        return False
+    is_small = not request.problem.is_least_squares and a.shape[-1] <= _LARGEST_ALONE_ON_GPU
+    return is_small and request.settings.plain
+
+
+def check_b_if_deferred(a: Array, b: Array, request: Request) -> None:
+    if request.check_finite and defers_check_of_b(a, b, request):
+        require_finite(b, "b")

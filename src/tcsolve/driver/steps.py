@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tcsolve.arrays import Array, DType
+from tcsolve.arrays import Array
 from tcsolve.device import CPU, Device
 from tcsolve.driver.placement import UNCHECKED
 from tcsolve.driver.planner import Planner
@@ -20,7 +20,7 @@ from tcsolve.factors.rescaled import Anchored, Rescaled
 from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.structured import Triangular
 from tcsolve.matrix.inputs.rhs import Trans
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.precision import FP64, Precision, double, native
 from tcsolve.progress import Observer
 from tcsolve.refinement import backward_error, loop, rank
@@ -46,7 +46,6 @@ class Factorization(NamedTuple):
     diagnostics: Diagnostics
     is_stale: bool  # whether the factors are those of an earlier matrix
     short: ShortRoute | None
-    cleared: set[tuple[DType, bool]]  # the types of x, refined or not, that have been given with no warning
     seconds: dict[str, float]  # that scaling and factoring took
     phase_seconds: dict[str, float]
 
@@ -70,11 +69,11 @@ class Factorization(NamedTuple):
 
 def factor(planner: Planner, strategy: Strategy, observer: Observer, began: float) -> Factorization:
     """The time since `began` counts as scaling."""
-    placement, problem = planner.placement, planner.problem
+    placement, request = planner.placement, planner.request
     a = placement.matrix
     placement.require_room(strategy)
     # An LU of Âᴴ leaves ω half as large again, which would often cost the short route a correction.
-    forbid_transpose = _has_short_route(problem, a.device, strategy.precision)
+    forbid_transpose = _has_short_route(request, a.device, strategy.precision)
     method = replace(placement.choose_method(strategy), forbid_transpose=forbid_transpose)
     log.debug("factoring on %s: %s %s, %s", a.device.name, *method.names[:2], method.blocking)
     with a.device.active():
@@ -116,22 +115,27 @@ def _equip(
     is_stale: bool = False,
 ) -> Factorization:
     """Give factors what refinement needs of them."""
-    problem, (m, n) = planner.problem, planner.placement.matrix.shape
-    if problem.is_least_squares and isinstance(factors, QRFactors | Rescaled) and defect is None:
+    request, (m, n) = planner.request, planner.placement.matrix.shape
+    if request.problem.is_least_squares and isinstance(factors, QRFactors | Rescaled) and defect is None:
         system = Augmented(system.a, factors)
     is_fp64 = method.precision is FP64 and not is_stale
     # Cholesky reads one triangle. If the other was only guessed to match, A may be singular all the same.
-    may_refine = problem.is_kept or problem.settings.refine != "none"
+    may_refine = request.problem.is_kept or request.settings.refine != "none"
     trusted = is_fp64 and not (strategy.is_guess and may_refine)
-    diagnostics = Diagnostics(system, factors, trusted, problem.kind == "positive")
+    diagnostics = Diagnostics(system, factors, trusted, request.problem.is_positive)
     short = None
-    if not is_stale and _has_short_route(problem, method.device, method.precision):
+    if not is_stale and _has_short_route(request, method.device, method.precision):
         short = ShortRoute(system, factors, _may_keep_copies(system.a, method), diagnostics.estimate_kappa)
-    return Factorization(method, factors, defect, system, m < n, diagnostics, is_stale, short, set(), {}, {})
+    return Factorization(method, factors, defect, system, m < n, diagnostics, is_stale, short, {}, {})
 
 
-def _has_short_route(problem: Problem, device: Device, precision: Precision) -> bool:
-    return problem.is_kept and device is CPU and precision is FP64 and not problem.is_least_squares
+def _has_short_route(request: Request, device: Device, precision: Precision) -> bool:
+    return (
+        request.problem.is_kept
+        and device is CPU
+        and precision is FP64
+        and not request.problem.is_least_squares
+    )
 
 
 def _may_keep_copies(a: Scaled, method: Method) -> bool:
@@ -149,9 +153,9 @@ class Trial(NamedTuple):
     grew: bool = False  # whether the entries of the factors grew too large
 
 
-def criterion_for(factorization: Factorization, problem: Problem, budget: float | None) -> StoppingCriterion:
-    settings, is_fp64 = problem.settings, factorization.is_fp64
-    dtype = double(problem.dtype) if settings.residual == "extended" else problem.dtype
+def criterion_for(factorization: Factorization, request: Request, budget: float | None) -> StoppingCriterion:
+    settings, is_fp64 = request.settings, factorization.is_fp64
+    dtype = double(request.dtype) if settings.residual == "extended" else request.dtype
     return StoppingCriterion(
         method="gmres" if settings.refine == "auto" else settings.refine,
         target=settings.tol or backward_error.target_for(factorization.system.size, dtype, is_fp64),
@@ -162,18 +166,18 @@ def criterion_for(factorization: Factorization, problem: Problem, budget: float 
 
 
 def refine(
-    factorization: Factorization, b: Array, problem: Problem, criterion: StoppingCriterion, observer: Observer
+    factorization: Factorization, b: Array, request: Request, criterion: StoppingCriterion, observer: Observer
 ) -> Trial:
     """Refine every vector of `b`, and the probe beside them, unless the factors are plainly of no use."""
     if factorization.defect:
         return Trial(RefinementResult(Status.BREAKDOWN), grew=factorization.defect.overflowed)
-    system, diagnostics = factorization.system_for(problem.trans), factorization.diagnostics
+    system, diagnostics = factorization.system_for(request.trans), factorization.diagnostics
     rhs = system.scale_in(system.device.to_device(b))
     # The first wait of what follows serves for this copy too.
     rhs = rhs._replace(log2_norms=system.device.to_host(rhs.log2_norms, wait=False))
 
     # FP64 factors show rank and growth by themselves, before any x.
-    if factorization.is_fp64 and _judge_rank_doubtful(factorization, problem):
+    if factorization.is_fp64 and _judge_rank_doubtful(factorization, request):
         return Trial(RefinementResult(Status.RANK_DEFICIENT))
     is_refined = criterion.method != "none"
     if factorization.is_fp64 and is_refined and diagnostics.judge_growth_harmful():
@@ -181,10 +185,10 @@ def refine(
 
     observer.begin(f"{factorization.method.precision.name} refinement", None)
     probe = diagnostics.draw_probe() if is_refined else None
-    result = _solve_unrefined(factorization, system, rhs.b, problem)
-    result = result or _take_short_route(factorization, rhs.b, problem, criterion)
+    result = _solve_unrefined(factorization, system, rhs.b, request)
+    result = result or _take_short_route(factorization, rhs.b, request, criterion)
     if result is None:
-        x0 = _scale_guess(factorization, system, rhs, problem)
+        x0 = _scale_guess(factorization, system, rhs, request)
         result = loop.refine(system, rhs.b, criterion, probe, observer, x0)
         if factorization.is_fp64:
             diagnostics.note_unrefined_error(result.history[0])
@@ -197,7 +201,7 @@ def refine(
 def verify(
     factorization: Factorization,
     trial: Trial,
-    problem: Problem,
+    request: Request,
     criterion: StoppingCriterion,
     observer: Observer,
 ) -> Trial:
@@ -208,55 +212,55 @@ def verify(
     result, rhs, _ = trial
     if rhs is None:
         return trial
-    system, diagnostics = factorization.system_for(problem.trans), factorization.diagnostics
+    system, diagnostics = factorization.system_for(request.trans), factorization.diagnostics
     if result.status is Status.CONVERGED and result.probe:
         result = result._replace(status=diagnostics.learn_from(result.probe, system, criterion))
-    if result.status is Status.CONVERGED and _judge_rank_doubtful(factorization, problem):
+    if result.status is Status.CONVERGED and _judge_rank_doubtful(factorization, request):
         return Trial(RefinementResult(Status.RANK_DEFICIENT, history=result.history))
-    if result.status is Status.CONVERGED and problem.settings.residual == "extended":
+    if result.status is Status.CONVERGED and request.settings.residual == "extended":
         criterion = criterion._replace(target=diagnostics.estimate_target(_CORRECTION_ACCURACY))
         result = refine_extended(system, rhs.b, result, criterion, diagnostics.estimate_kappa(), observer)
-    if problem.check_finite and not (rhs.log2_norms < np.inf).all():
+    if request.check_finite and not (rhs.log2_norms < np.inf).all():
         raise not_finite("b")
     return Trial(result._replace(probe=None), rhs)
 
 
-def _judge_rank_doubtful(factorization: Factorization, problem: Problem) -> bool:
+def _judge_rank_doubtful(factorization: Factorization, request: Request) -> bool:
     """Estimate σmin / σmax, which may take solves, and return whether it leaves the rank in doubt."""
-    if not problem.is_least_squares:
+    if not request.problem.is_least_squares:
         return False
     a = factorization.system.a.matrix
-    return rank.judge_doubtful(a, problem, factorization.diagnostics.estimate_rcond)
+    return rank.judge_doubtful(a, request, factorization.diagnostics.estimate_rcond)
 
 
 def _scale_guess(
-    factorization: Factorization, system: System, rhs: ScaledRhs, problem: Problem
+    factorization: Factorization, system: System, rhs: ScaledRhs, request: Request
 ) -> Array | None:
     """FP64 factors need no guess."""
-    if problem.x0 is None or factorization.is_fp64:
+    if request.x0 is None or factorization.is_fp64:
         return None
-    return system.scale_guess(system.device.to_device(problem.x0), rhs.shifts)
+    return system.scale_guess(system.device.to_device(request.x0), rhs.shifts)
 
 
 def _take_short_route(
-    factorization: Factorization, b: Array, problem: Problem, criterion: StoppingCriterion
+    factorization: Factorization, b: Array, request: Request, criterion: StoppingCriterion
 ) -> RefinementResult | None:
-    if not (factorization.short and problem.settings.may_be_brief) or criterion.method == "none":
+    if not (factorization.short and request.settings.may_be_brief) or criterion.method == "none":
         return None
-    result = factorization.short.refine(b, problem.trans != "N", criterion.target, criterion.maxiter)
+    result = factorization.short.refine(b, request.trans != "N", criterion.target, criterion.maxiter)
     if result is not None:
         factorization.diagnostics.note_unrefined_error(result.history[0])
     return result
 
 
 def _solve_unrefined(
-    factorization: Factorization, system: System, b: Array, problem: Problem
+    factorization: Factorization, system: System, b: Array, request: Request
 ) -> RefinementResult | None:
     """Return a direct solve for many columns, if that applies and a random combination of them passes."""
     precision = factorization.method.precision
-    is_direct = factorization.is_fp64 or precision is native(problem.dtype)
-    has_many = backward_error.has_many_columns(system.size, max(len(b), problem.all_columns))
-    if not (is_direct and has_many and problem.settings.refines_by_default):
+    is_direct = factorization.is_fp64 or precision is native(request.dtype)
+    has_many = backward_error.has_many_columns(system.size, max(len(b), request.all_columns))
+    if not (is_direct and has_many and request.settings.refines_by_default):
         return None
     limit = backward_error.unrefined_limit(system.size, precision)
     x = system.precondition(b)
@@ -265,7 +269,7 @@ def _solve_unrefined(
     error = system.to_host(residual(system, b_sum, x_sum).errors()).item()
     if not error <= limit:
         return None
-    if not problem.wants_report:
+    if not request.wants_report:
         return RefinementResult(Status.CONVERGED, x, history=(error,))
     errors = system.to_host(residual(system, b, x).errors())  # a report shows each column's
     return RefinementResult(Status.CONVERGED, x, errors, (error,)) if errors.max() <= limit else None

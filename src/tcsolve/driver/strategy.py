@@ -14,13 +14,12 @@ from tcsolve.factors.method import Method
 from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.structured import Banded, Diagonal, Triangular
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Forecast, Problem, Request
 from tcsolve.precision import FP16, FP16X3, FP64, Precision, native
 from tcsolve.report import Status
 
 UNREAD = Analysis()
-_ONLY_METHOD: dict[str | None, type[Method]] = {
-    None: LeastSquaresQR,
+_ONLY_METHOD: dict[str, type[Method]] = {
     "positive": Cholesky,
     "diagonal": Diagonal,
     "triangular": Triangular,
@@ -61,8 +60,10 @@ class Strategy(NamedTuple):
 
 
 def methods_for(problem: Problem, analysis: Analysis) -> list[type[Method]]:
-    if problem.kind in _ONLY_METHOD:
-        return [_ONLY_METHOD[problem.kind]]
+    if problem.is_least_squares:
+        return [LeastSquaresQR]
+    if problem.structure.kind in _ONLY_METHOD:
+        return [_ONLY_METHOD[problem.structure.kind]]
     methods: list[type[Method]] = []
     if analysis.may_be_positive:
         methods.append(Cholesky)
@@ -71,28 +72,29 @@ def methods_for(problem: Problem, analysis: Analysis) -> list[type[Method]]:
     return [*methods, LU]
 
 
-def host_cost(a: Matrix | Array, problem: Problem, analysis: Analysis = UNREAD) -> Cost | None:
+def host_cost(a: Matrix | Array, request: Request, analysis: Analysis = UNREAD) -> Cost | None:
     """Return the CPU's cost model, or None if there is no dense factorization."""
-    method = methods_for(problem, analysis)[0]
+    method = methods_for(request.problem, analysis)[0]
     if not issubclass(method, BlockedMethod):
         return None
     shape = max(a.shape), min(a.shape)
     ranks = a.comm.size if isinstance(a, Matrix) else 1
     is_complex = a.dtype.kind == "c"
-    facts = problem.columns, method, is_complex, analysis.is_dominant
-    return Cost(CPU.profile, shape, *facts, ranks=ranks, solves=problem.solves or problem.likely_solves)
+    facts = request.columns, method, is_complex, analysis.is_dominant
+    declared, likely = request.problem.forecast or Forecast()
+    return Cost(CPU.profile, shape, *facts, ranks=ranks, solves=declared or likely)
 
 
 def first_strategies(
-    problem: Problem, analysis: Analysis, cost: Cost | None, tensor_cores: bool
+    request: Request, analysis: Analysis, cost: Cost | None, tensor_cores: bool
 ) -> list[Strategy]:
     """Return the strategies to start with, the cheapest first. The later ones may need less memory."""
-    methods = methods_for(problem, analysis)
+    methods = methods_for(request.problem, analysis)
     if cost is None:
         return [Strategy.of([FP64], methods)]
-    if problem.settings.ladder:
-        return [Strategy.of(problem.settings.ladder, methods)]
-    ladders = cost.ladders(tensor_cores, native(problem.dtype), problem.settings.maxiter)
+    if request.settings.ladder:
+        return [Strategy.of(request.settings.ladder, methods)]
+    ladders = cost.ladders(tensor_cores, native(request.dtype), request.settings.maxiter)
     strategies = [Strategy.of(ladder, methods) for ladder in ladders]
     return [s._replace(narrowing="open") if s.precision is FP16X3 else s for s in strategies]
 
@@ -117,8 +119,8 @@ def next_strategy(strategy: Strategy, status: Status, grew: bool = False) -> Str
     return None
 
 
-def unrefined_strategy(strategy: Strategy, problem: Problem) -> Strategy:
+def unrefined_strategy(strategy: Strategy, request: Request) -> Strategy:
     """Skip to the precision whose answer needs only a check: that of the data, or else FP64."""
     precisions, methods, _ = strategy
-    direct = native(problem.dtype) if native(problem.dtype) in precisions else FP64
+    direct = native(request.dtype) if native(request.dtype) in precisions else FP64
     return Strategy.of(precisions[precisions.index(direct) :], methods)

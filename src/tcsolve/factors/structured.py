@@ -42,19 +42,19 @@ class Band:
         self._char = band.dtype.char
         room = np.zeros((below + len(band), band.shape[1]), band.dtype, order="F")
         room[below:] = band
-        self._lu, self._pivots, self.info = lapack("gbtrf", self._char)(room, below, above, overwrite_ab=True)
-        self.nbytes = self._lu.nbytes
-        self.pivots = self._lu[below + above]
+        self.lu, self._pivots, self.info = lapack("gbtrf", self._char)(room, below, above, overwrite_ab=True)
+        self.nbytes = self.lu.nbytes
+        self.pivots = self.lu[below + above]
 
     def determinant(self) -> Determinant:
         return Determinant.of(self.pivots, signs_of_swaps(self._pivots))
 
     def solve(self, b: Array, trans: Trans) -> Array:
         """Solve for the columns of `b`."""
-        return lapack("gbtrs", self._char)(self._lu, *self._widths, b, self._pivots, "NTC".index(trans))[0]
+        return lapack("gbtrs", self._char)(self.lu, *self._widths, b, self._pivots, "NTC".index(trans))[0]
 
     def estimate_rcond(self, norm: float) -> float:
-        return float(lapack("gbcon", self._char)(*self._widths, self._lu, self._pivots, norm)[0])
+        return float(lapack("gbcon", self._char)(*self._widths, self.lu, self._pivots, norm)[0])
 
 
 class BandedFactors(Factors):

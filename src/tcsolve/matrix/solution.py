@@ -7,6 +7,7 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import to_host
+from tcsolve.matrix.inputs.rhs import Trans, from_vectors
 from tcsolve.report import Attempt, Report, Status
 
 
@@ -39,15 +40,18 @@ class Solution(NamedTuple):
     rank: int | None = None  # None if it is full
     singular_values: Array | None = None
 
-    def with_parts_merged(self) -> "Solution":
-        """Merge the figures of real parts, which come first, with those of imaginary parts."""
+    def for_columns(self, k: int, trans: Trans) -> "Solution":
+        """Undo `to_vectors` for `k` columns, and merge the figures of their real and imaginary parts."""
+        x = from_vectors(self.x, k, trans)
+        if len(self.x) == k:
+            return self._replace(x=x)
         accuracy, residues = self.accuracy, self.residues
         if accuracy is not None:
             rcond, *errors = accuracy
             accuracy = Accuracy(rcond, *(np.reshape(each, (2, -1)).max(axis=0) for each in errors))
         if residues is not None:
             residues = to_host(residues).reshape(2, -1).sum(axis=0)
-        return self._replace(accuracy=accuracy, residues=residues)
+        return self._replace(x=x, accuracy=accuracy, residues=residues)
 
     @property
     def figures(self) -> Accuracy:

@@ -16,7 +16,7 @@ from tcsolve.errors import LinAlgWarning, ScalingWarning, SingularMatrixError, i
 from tcsolve.factors.method import tall
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import Trans
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import Precision, U, double, epsilon, native
 from tcsolve.refinement.backward_error import is_out_of_range
@@ -32,26 +32,26 @@ def _noise(shape: tuple[int, int]) -> float:
     return 4 * U * max(4, math.sqrt(max(shape)))
 
 
-def judge_doubtful(a: Matrix, problem: Problem, estimate_ratio: Callable[[bool, float], float]) -> bool:
+def judge_doubtful(a: Matrix, request: Request, estimate_ratio: Callable[[bool, float], float]) -> bool:
     """Return whether the rank may be less than full: as given under `cond`, or else once scaled.
 
     `estimate_ratio(as_given, enough)` returns σmin / σmax, or any lower bound that is `enough`.
     """
     margin = _MARGIN if a.comm.size == 1 else 1  # on a grid, doubt is an error
-    if problem.cond is None:
-        limits = [(False, max(_noise(a.shape), margin * epsilon(problem.dtype)))]
+    if request.cond is None:
+        limits = [(False, max(_noise(a.shape), margin * epsilon(request.dtype)))]
     else:
-        limits = [(True, margin * problem.cond), (False, _noise(a.shape))]
+        limits = [(True, margin * request.cond), (False, _noise(a.shape))]
     return not all(estimate_ratio(as_given, limit) >= limit for as_given, limit in limits)
 
 
-def _scipys_cutoff(problem: Problem) -> float:
-    return max(problem.cond or 0, epsilon(problem.scipy.dtype or problem.dtype))
+def _scipys_cutoff(request: Request) -> float:
+    return max(request.cond or 0, epsilon(request.scipy.dtype or request.dtype))
 
 
-def doubt_as_given(problem: Problem) -> float:
+def doubt_as_given(request: Request) -> float:
     """Return the σmin / σmax below which SciPy, which does not scale the columns, may drop a direction."""
-    return _MARGIN * _scipys_cutoff(problem)
+    return _MARGIN * _scipys_cutoff(request)
 
 
 def _on_the_host(a: Matrix, dtype: DType) -> Array:
@@ -120,23 +120,23 @@ class SVD:
         ]
         return max(_count_above(values, cutoff) for values in self._scaled_values)
 
-    def find_scipys_rank(self, a: Matrix, problem: Problem) -> int:
-        cond, dtype, driver = problem.scipy
-        if (dtype := dtype or problem.dtype) not in self._scipys_ranks:
+    def find_scipys_rank(self, a: Matrix, request: Request) -> int:
+        cond, dtype, driver = request.scipy
+        if (dtype := dtype or request.dtype) not in self._scipys_ranks:
             matrix = _on_the_host(a, dtype)
             found = lstsq(matrix, matrix[:, 0], cond, check_finite=False, lapack_driver=driver)
             self._scipys_ranks[dtype] = int(found[2])
         return self._scipys_ranks[dtype]
 
 
-def full_rank_warning(a: Matrix, problem: Problem, ratio: float, kept: SVD) -> Warning | None:
+def full_rank_warning(a: Matrix, request: Request, ratio: float, kept: SVD) -> Warning | None:
     """Return a warning if SciPy would not find full rank, given a `ratio` below `doubt_as_given`."""
-    cutoff = _scipys_cutoff(problem)
+    cutoff = _scipys_cutoff(request)
     full = min(a.shape)
     if a.comm.size > 1:  # there is no SVD to ask, so the estimate has to do
         differs = ratio < 2 * cutoff
     else:
-        differs = ratio < cutoff / _MARGIN**2 or kept.find_scipys_rank(a, problem) < full
+        differs = ratio < cutoff / _MARGIN**2 or kept.find_scipys_rank(a, request) < full
     if not differs:
         return None
     scaled = "rows" if a.shape[0] < a.shape[1] else "columns"
@@ -146,28 +146,28 @@ def full_rank_warning(a: Matrix, problem: Problem, ratio: float, kept: SVD) -> W
     )
 
 
-def solve_by_svd(a: Matrix, b: Array, problem: Problem, earlier: Sequence[Attempt], kept: SVD) -> Solution:
+def solve_by_svd(a: Matrix, b: Array, request: Request, earlier: Sequence[Attempt], kept: SVD) -> Solution:
     """Return the minimum-norm solution for the vectors `b`, after the `earlier` attempts."""
     if a.comm.size > 1:
         raise SingularMatrixError(
             "the least-squares matrix is rank deficient, and a distributed solve has no SVD: drop the "
             "dependent columns or add regularizing rows, or solve it on one process"
         )
-    began, dtype, is_new = time.perf_counter(), problem.dtype, not kept.nbytes
+    began, dtype, is_new = time.perf_counter(), request.dtype, not kept.nbytes
     kept.needed_for.add(native(dtype))
     # In FP64 even for float32 data, whose SVD would leave noise above the cutoff.
     work = double(np.result_type(a.dtype, b.dtype))
     b = to_host(b).astype(work, order="C", copy=False)
-    factor = partial(kept.factor, a, work, problem.trans)
-    cutoff = epsilon(dtype) if problem.cond is None else problem.cond
-    if problem.is_kept:
+    factor = partial(kept.factor, a, work, request.trans)
+    cutoff = epsilon(dtype) if request.cond is None else request.cond
+    if request.problem.is_kept:
         s = factor()[1]
         x, residues, found, values = None, None, _count_above(s, cutoff), None
     else:  # SciPy's drivers form no singular vectors, and so cost less for one solve
-        matrix, driver = _on_the_host(a, work), problem.scipy.driver
+        matrix, driver = _on_the_host(a, work), request.scipy.driver
         x, residues, found, values = lstsq(matrix, b.T, cutoff, check_finite=False, lapack_driver=driver)
         s = svdvals(matrix, check_finite=False) if values is None else values  # a pivoted QR has none
-    rank, warning = _judge_rank(a, problem, s, int(found), work, kept)
+    rank, warning = _judge_rank(a, request, s, int(found), work, kept)
     if x is None or rank < found:
         # x = V diag(s)⁺ Uᴴ b
         u, divisors, v = factor()
@@ -184,8 +184,8 @@ def solve_by_svd(a: Matrix, b: Array, problem: Problem, earlier: Sequence[Attemp
     status = Status.NOT_FINITE if lost.any() else Status.CONVERGED
     attempts = [*earlier, Attempt("fp64", "svd", CPU.name, status, seconds=seconds)]
     accuracy = None
-    if problem.wants_report:
-        matrix = _on_the_host(a if problem.trans == "N" else a.H, work)
+    if request.wants_report:
+        matrix = _on_the_host(a if request.trans == "N" else a.H, work)
         accuracy = _assess(matrix, b.T, x, s, rank, lambda: factor()[2], dtype).without(lost)
     warning = lost_columns(dtype) if lost.any() else warning
     values = None if values is None else values.astype(np.finfo(dtype).dtype)
@@ -193,13 +193,13 @@ def solve_by_svd(a: Matrix, b: Array, problem: Problem, earlier: Sequence[Attemp
 
 
 def _judge_rank(
-    a: Matrix, problem: Problem, s: Array, found: int, work: DType, kept: SVD
+    a: Matrix, request: Request, s: Array, found: int, work: DType, kept: SVD
 ) -> tuple[int, Warning | None]:
     """Return the rank, and any warning. An SVD in `work` gave the values `s`, and `found` pass the cutoff."""
     rank, noise, rounding = found, _noise(a.shape), max(32, *a.shape) * 2 * U
-    if problem.cond is None:
+    if request.cond is None:
         sure = min(found, _count_above(s, noise))
-        scaled_rank = kept.find_scaled_rank(a, s, sure, max(rounding, _MARGIN * epsilon(problem.dtype)))
+        scaled_rank = kept.find_scaled_rank(a, s, sure, max(rounding, _MARGIN * epsilon(request.dtype)))
         # Noise can pass the cutoff, and would swamp x. A gap above it tells it from small singular values.
         if scaled_rank <= sure == _count_above(s, _GAP * noise):
             rank = sure
@@ -211,11 +211,13 @@ def _judge_rank(
                 "are scaled, so x may be far from the best fit: bring the columns, and the weights of the "
                 "rows, to like sizes. Rows of mere rounding errors, as centring leaves, do no harm."
             )
-    was_scipys_call = problem.is_kept or (problem.scipy.cond == problem.cond and problem.scipy.dtype == work)
-    if (theirs := found if was_scipys_call else kept.find_scipys_rank(a, problem)) == rank:
+    was_scipys_call = request.problem.is_kept or (
+        request.scipy.cond == request.cond and request.scipy.dtype == work
+    )
+    if (theirs := found if was_scipys_call else kept.find_scipys_rank(a, request)) == rank:
         return rank, None
     return rank, LinAlgWarning(
-        f"The matrix is found to have rank {rank}, where SciPy's SVD in {problem.scipy.dtype or work} finds "
+        f"The matrix is found to have rank {rank}, where SciPy's SVD in {request.scipy.dtype or work} finds "
         f"{theirs}: a singular value is at the level of rounding. Pass lstsq a cond above or below it."
     )
 

@@ -12,11 +12,11 @@ from tcsolve.factors.method import Factors
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import TINY
 from tcsolve.refinement.backward_error import MOST_DRIFT, terms_carry_over
+from tcsolve.refinement.classical import STEPS, refine_classical
 from tcsolve.refinement.loop import RefinementResult
 from tcsolve.refinement.systems import System
 from tcsolve.report import Status
 
-_STEPS = 3
 _LEAST_ROUNDED, _MOST_KAPPA = 500, 1e7  # the order from which FP32 factors pay, and the κ up to which they do
 _ROUNDED_DOWN = 0.99  # covers the rounding of positive sums in FP32. Underflow can only shrink them.
 
@@ -24,7 +24,7 @@ _ROUNDED_DOWN = 0.99  # covers the rounding of positive sums in FP32. Underflow 
 class ShortRoute:
     """Refines on a square system, or on its adjoint.
 
-    Its time is that of reading matrices. So with `keeps_copies` it makes two in FP32, when first needed:
+    Memory bandwidth bounds its speed. So with `keeps_copies` it keeps two matrices in FP32, made on demand:
     |Â|, which would otherwise be formed for each check, and the factors, for a first correction.
     """
 
@@ -44,26 +44,33 @@ class ShortRoute:
 
     def refine(self, b: Array, adjoint: bool, target: float, maxiter: int) -> RefinementResult | None:
         """Return the solutions for the vectors `b` if all reach ω ≤ target, and otherwise None."""
-        system, history = self.systems[adjoint], []
+        system = self.systems[adjoint]
         # x = M⁻¹ b
         x = system.precondition(b)
-        terms, limit = self._measure_terms(b, x, adjoint), target
-        while True:
-            # r = b − Â x, and |r| / (|Â||x| + |b|) is at least ω.
+        terms = self._measure_terms(b, x, adjoint)
+        corrections: list[Array] = []
+
+        def residual(x: Array) -> tuple[tuple[Array, Array], float]:
+            """Return r = b − Â x, and for each vector max |r| / (|Â||x| + |b|), which is at least ω."""
+            nonlocal terms
             r = b - system.multiply(x)
             errors = system.to_host((abs(r) / terms).max(axis=1))
-            history.append(float(errors.max()))
-            if history[-1] <= limit:
-                return RefinementResult(Status.CONVERGED, x, errors, tuple(history))
-            if len(history) >= min(_STEPS, maxiter):
-                return None
-            # x ← x + M⁻¹ r
-            dx = self._correct_first(r, adjoint) if len(history) == 1 else system.precondition(r)
-            x = x + dx
-            if len(history) == 1 and terms_carry_over(system, terms, dx):
-                limit = (1 - MOST_DRIFT) * target
-            else:
-                terms, limit = self._measure_terms(b, x, adjoint), target
+            # To save a pass over A, the first denominator is reused if it has provably changed by less
+            # than 1/8, and if the error is within 7/8 of the target.
+            may_reuse = len(corrections) == 1 and errors.max() <= (1 - MOST_DRIFT) * target
+            if corrections and not (may_reuse and terms_carry_over(system, terms, corrections[0])):
+                terms = self._measure_terms(b, x, adjoint)
+                errors = system.to_host((abs(r) / terms).max(axis=1))
+            return (r, errors), float(errors.max())
+
+        def correct(x: Array, measured: tuple[Array, Array]) -> Array:
+            r = measured[0]
+            corrections.append(system.precondition(r) if corrections else self._correct_first(r, adjoint))
+            return x + corrections[-1]
+
+        x, measured, history = refine_classical(x, residual, correct, target, min(STEPS, maxiter))
+        is_accepted = history[-1] <= target
+        return RefinementResult(Status.CONVERGED, x, measured[1], tuple(history)) if is_accepted else None
 
     def _correct_first(self, r: Array, adjoint: bool) -> Array:
         """Return M⁻¹ r. Rounding the factors leaves a residual of about κ·2⁻²⁴ times r, which is ample."""

@@ -19,7 +19,7 @@ from tcsolve.device.cuda import gpu as cuda_gpu
 from tcsolve.device.cuda import launch, toolkit
 from tcsolve.device.cuda.gpu import Cuda
 from tcsolve.device.cuda.libraries import Handles
-from tcsolve.device.cuda.stacks import Factored
+from tcsolve.device.cuda.stacks import BatchedFactors
 from tcsolve.mpi.transports import has_nccl
 from tcsolve.precision import FP64, PRECISIONS
 
@@ -107,7 +107,7 @@ def library_calls():
     device.xp = SimpleNamespace(empty=empty, arange=arange)
     device._streams = SimpleNamespace(handles=lambda: null)
     cuda_gpu._zero_based_pivots = lambda: lambda *_: None
-    Factored._launch = lambda *_: None
+    BatchedFactors._launch = lambda *_: None
     for dtype in map(np.dtype, "fdFD"):
         a, b, c = empty((3, 16, 16), dtype)
         device.gemm(c, a, b.T)
@@ -122,7 +122,7 @@ def library_calls():
         if dtype.char in "dD":
             device._reduced_update(c, a, device.pack_b(b, FP64), FP64)
         for count, method in itertools.product((1, 3), ("lu", "cholesky")):
-            stack = Factored(device, empty((count, 16, 16), dtype), method, 15, 15, None)
+            stack = BatchedFactors(device, empty((count, 16, 16), dtype), method, 15, 15, None)
             stack.factor(a, b, transposed=False)
             stack.solve(stack.empty(2))
     routines = "gemm", "trsm", "geam", "getrf", "getrs", "potrf", "geqrf", "gemmStridedBatched"

@@ -4,12 +4,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from tcsolve.api.gradients.request import Request
+from tcsolve.api.gradients.arguments import Arguments
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.interop import find_tracking, is_instance
 from tcsolve.matrix.inputs.validation import follows_b
 
-__all__ = ["Request", "find_framework"]
+__all__ = ["Arguments", "find_framework"]
 _OLDEST_JAX = 0, 10
 
 

@@ -1,69 +1,44 @@
-"""The factors of a batch of matrices, kept from a solve for its derivatives. Arrays are NumPy's or CuPy's."""
+"""The matrices of a solve, kept with their factors for its derivatives. Arrays are NumPy's or CuPy's."""
 
 import threading
 
 import numpy as np
 
-from tcsolve.api.gradients.request import Request
+from tcsolve.api.gradients.arguments import Arguments
 from tcsolve.api.reuse import unfactored
-from tcsolve.arrays import Array, DType
+from tcsolve.arrays import Array
 from tcsolve.device import device_of
-from tcsolve.direct import batch
-from tcsolve.direct.kept_batch import KeptBatch
-from tcsolve.driver.placement import choose_device
+from tcsolve.driver.routes import solve_together
 from tcsolve.errors import LinAlgWarning, warn_caller
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Problem
-from tcsolve.matrix.structure import Structure, detect_shared
-from tcsolve.precision import double, native
+from tcsolve.matrix.problem import Problem, Request
 from tcsolve.solver import Solver
 
-_ARRAYS_OF_A_BATCH = 3  # at most: A in FP64, the matrices for which it stands, and their factors
 
-
-class Factors:
+class KeptSystems:
     """A copy of `a`, with its factors, for right-hand sides like `b`. Every answer is checked.
 
-    Small matrices are factored together. Any other gets a `Solver`, as does one whose answer is in doubt.
+    Each matrix gets a `Solver`, which keeps its factors. Only a batch of small ones is factored anew.
     """
 
-    def __init__(self, a: Array, b: Array, request: Request) -> None:
-        self.home, self._request = device_of(a), request
+    def __init__(self, a: Array, b: Array, arguments: Arguments) -> None:
+        self.home, self._arguments = device_of(a), arguments
         self._shape, self._dtype = a.shape, b.dtype
         with self.home.active():
             self._a = a.copy(order="C").reshape(-1, *a.shape[-2:])
         self._lock = threading.Lock()
         self._solvers: dict[int, Solver] = {}
-        with np.errstate(all="ignore"):
-            self._together = self._factor_together(b.dtype, b.shape[-1])
-
-    def _factor_together(self, dtype: DType, k: int) -> KeptBatch | None:
-        settings = self._request.settings
-        if not settings.plain:
-            return None
-        device = choose_device(self.home, settings, None, native(dtype))
-        structure = self._find_structure()
-        if not batch.suits(device, structure, self._shape[-1], k):
-            return None
-        if len(self._a) == 1 and not batch.suits_alone(structure, self._shape[-1], k):
-            return None
-        device.require_libraries()
-        return KeptBatch(device, structure, Problem(structure, settings, dtype, columns=k), self._a)
-
-    def _find_structure(self) -> Structure:
-        """Return the structure that was named, or on the host that of the zeros which all matrices have."""
-        is_named = self._request.assume_a not in (None, "banded")
-        return self._request.structure if is_named else detect_shared(self._a)
+        problem = Problem(arguments.structure, arguments.assume_a)
+        self._request = Request(problem, arguments.settings, b.dtype, check_finite=False)
 
     @property
     def nbytes(self) -> int:
-        together = _ARRAYS_OF_A_BATCH * self._a.size * double(self._dtype).itemsize if self._together else 0
-        return self._a.nbytes + together + sum(solver.nbytes for solver in list(self._solvers.values()))
+        return self._a.nbytes + sum(solver.nbytes for solver in list(self._solvers.values()))
 
-    def belong_to(self, a: Array, request: Request) -> bool:
-        """Whether they were made for this request, from an array with the same bits."""
-        if (request, a.shape, a.dtype, device_of(a)) != (
-            self._request,
+    def belong_to(self, a: Array, arguments: Arguments) -> bool:
+        """Whether they were made for these arguments, from an array with the same bits."""
+        if (arguments, a.shape, a.dtype, device_of(a)) != (
+            self._arguments,
             self._shape,
             self._a.dtype,
             self.home,
@@ -77,17 +52,19 @@ class Factors:
         home = self.home
         with self._lock, home.active():
             sides = home.to_device(b).reshape(len(self._a), *b.shape[-2:])
-            if self._together:
-                with np.errstate(all="ignore"):
-                    x, left = self._together.solve(sides, transposed)
-                x = home.to_device(x)
+            with np.errstate(all="ignore"):
+                together = solve_together(
+                    self._a, sides, self._request._replace(trans="T" if transposed else "N")
+                )
+            if together:
+                x, left = home.to_device(together.x), together.doubtful
             else:
                 x, left = home.xp.empty(sides.shape, self._dtype), list(range(len(sides)))
             for i in left:
                 is_skipped = skips_zeros and i not in self._solvers and not self._a[i].any()
                 try:
                     x[i] = np.nan if is_skipped else self._solve_alone(i, sides[i], transposed)
-                except self._request.forgiven as error:
+                except self._arguments.forgiven as error:
                     warn_caller(LinAlgWarning(f"x is NaN, since check_finite=False: {error}"))
                     x[i] = np.nan
             return x.reshape(b.shape)
@@ -107,7 +84,7 @@ class Factors:
     def _solve_alone(self, i: int, b: Array, transposed: bool) -> Array:
         try:
             if i not in self._solvers:
-                keywords = self._request.keywords
+                keywords = self._arguments.keywords
                 self._solvers[i] = unfactored(self._a[i], overwrite_a=True, check_finite=False, **keywords)
             x: Array = self._solvers[i].solve(b, "T" if transposed else "N")
         except ValueError as error:  # LinAlgError is one
@@ -118,12 +95,14 @@ class Factors:
         return x
 
 
-def solve_and_keep(a: Array, b: Array, request: Request, transposed: bool) -> tuple[Array, Factors | None]:
+def solve_and_keep(
+    a: Array, b: Array, arguments: Arguments, transposed: bool
+) -> tuple[Array, KeptSystems | None]:
     """Return x, as `tcsolve.solve` would, and the factors unless there is nothing to solve."""
     if not b.size:
-        return request.solve_once(a, b, transposed), None
-    if request.check_finite:
+        return arguments.solve_once(a, b, transposed), None
+    if arguments.check_finite:
         require_finite(b, "b")
         require_finite(a, "a")
-    factors = Factors(a, b, request)
+    factors = KeptSystems(a, b, arguments)
     return factors.solve(b, transposed), factors

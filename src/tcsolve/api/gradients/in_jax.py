@@ -17,8 +17,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from tcsolve.api.gradients import buffers, rules, stacking, tickets
-from tcsolve.api.gradients.factors import Factors, solve_and_keep
-from tcsolve.api.gradients.request import Request
+from tcsolve.api.gradients.arguments import Arguments
+from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
 from tcsolve.arrays import Array, DType
 from tcsolve.device import is_cupy, to_host
 from tcsolve.errors import LinAlgWarning, warn_caller
@@ -31,10 +31,10 @@ _first.multiple_results = True
 _again = Primitive("tcsolve_solve_again")
 
 
-def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:
-    request.forgive_if_unchecked()  # JAX also runs branches that are not taken
+def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
+    arguments.forgive_if_unchecked()  # JAX also runs branches that are not taken
     a, b, unstack = stacking.stack(jnp, *_vary_alike(*_to_arrays(a, b)))
-    return unstack(_first.bind(a, b, request=request, transposed=transposed, uses=0)[0])
+    return unstack(_first.bind(a, b, arguments=arguments, transposed=transposed, uses=0)[0])
 
 
 def _to_arrays(a: Any, b: Any) -> tuple[Any, Any]:
@@ -72,13 +72,13 @@ def _convert(value: Any, dtype: DType) -> Any:
 
 
 def _solve_first(
-    a: Array, b: Array, *, request: Request, transposed: bool, uses: int
-) -> tuple[Array, Factors | None]:
+    a: Array, b: Array, *, arguments: Arguments, transposed: bool, uses: int
+) -> tuple[Array, KeptSystems | None]:
     tickets.make_room()
     if not uses:
-        with suppress(*request.forgiven):  # a plain solve stops at the first such matrix of a batch
-            return request.solve_once(a, b, transposed), None
-    x, factors = solve_and_keep(a, b, request, transposed)
+        with suppress(*arguments.forgiven):  # a plain solve stops at the first such matrix of a batch
+            return arguments.solve_once(a, b, transposed), None
+    x, factors = solve_and_keep(a, b, arguments, transposed)
     return x, factors if uses else None
 
 
@@ -90,16 +90,16 @@ def _solve_and_count(a: Array, b: Array, **parameters: Any) -> list[Array]:
 
 
 def _solve_by_ticket(
-    a: Array, b: Array, ticket: Array, *, request: Request, transposed: bool, counts: bool
+    a: Array, b: Array, ticket: Array, *, arguments: Arguments, transposed: bool, counts: bool
 ) -> list[Array]:
     """A program can slice, reorder or store tickets, so one is honoured only for the very same matrix."""
     if not b.size:
         return [b]
     slot = tickets.find(to_host(ticket))
     factors = slot.factors
-    if not (factors and factors.belong_to(a, request)):
+    if not (factors and factors.belong_to(a, arguments)):
         tickets.make_room()
-        factors = Factors(a, b, request)
+        factors = KeptSystems(a, b, arguments)
         tickets.keep_for(0, to_host(ticket), factors)
     slot.uses -= counts
     return [factors.solve_for_derivative(b, transposed)]
@@ -162,7 +162,7 @@ def _tangent(a: Any, x: Any, ticket: Any, tangents: Sequence[Any], **parameters:
     def again(b: Any, transposed: bool) -> Any:
         return _again.bind(a, b, ticket, **parameters | {"transposed": transposed})
 
-    part = parameters["request"].structure.part
+    part = parameters["arguments"].structure.part
     da = None if da is None else da.astype(x.dtype)
     with jax.numpy_dtype_promotion("standard"):
         return rules.tangent(_XP, again, part, parameters["transposed"], x, da, db)
@@ -228,9 +228,9 @@ def _register(primitive: Primitive, at_once: Any, kernel: Any, jvp: Any, transpo
     """The call has settled the types. A rule can run after the caller's `enable_x64` block has ended."""
 
     def in_those_types(rule: Any) -> Any:
-        def run(*arguments: Any, **parameters: Any) -> Any:
+        def run(*operands: Any, **parameters: Any) -> Any:
             with jax.enable_x64(True):
-                return rule(*arguments, **parameters)
+                return rule(*operands, **parameters)
 
         return run
 

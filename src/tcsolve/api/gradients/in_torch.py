@@ -10,22 +10,22 @@ import torch
 from torch.autograd import forward_ad
 
 from tcsolve.api.gradients import rules, stacking, tickets
-from tcsolve.api.gradients.factors import Factors, solve_and_keep
+from tcsolve.api.gradients.arguments import Arguments
+from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
 from tcsolve.api.gradients.graph_breaks import uncompiled
-from tcsolve.api.gradients.request import Request
 from tcsolve.arrays import DType
 from tcsolve.matrix.inputs.interop import is_recording, require_dense
 from tcsolve.matrix.inputs.validation import unwrap
 
 
-def solve(a: Any, b: Any, request: Request, transposed: bool) -> Any:
+def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
     _refuse_recording()
     home = (a if torch.is_tensor(a) else b).device
     a, b, unstack = stacking.stack(torch, *_to_tensors(a, b))
     # The ticket's storage owns the factors, so they are freed with the other saved tensors.
     ticket = tickets.issue()
     tickets.keep_with(ticket, ticket)
-    return unstack(_Solve.apply(a, b, torch.from_numpy(ticket), request, transposed, False)).to(home)
+    return unstack(_Solve.apply(a, b, torch.from_numpy(ticket), arguments, transposed, False)).to(home)
 
 
 def _refuse_recording() -> None:
@@ -72,13 +72,15 @@ class _Solve(torch.autograd.Function):
     """x = A⁻¹ b or A⁻ᵀ b for stacked a and b. A derivative finds the factors by the ticket."""
 
     @staticmethod
-    def forward(a: Any, b: Any, ticket: Any, request: Request, transposed: bool, is_derivative: bool) -> Any:
+    def forward(
+        a: Any, b: Any, ticket: Any, arguments: Arguments, transposed: bool, is_derivative: bool
+    ) -> Any:
         (matrix, restore), sides = unwrap(a.detach(), "a"), unwrap(b.detach(), "b")[0]
         slot = tickets.find_owned(ticket.numpy(force=True))
         if not is_derivative:
-            x, slot.factors = solve_and_keep(matrix, sides, request, transposed)
+            x, slot.factors = solve_and_keep(matrix, sides, arguments, transposed)
         elif sides.size:
-            slot.factors = slot.factors or Factors(matrix, sides, request)
+            slot.factors = slot.factors or KeptSystems(matrix, sides, arguments)
             x = slot.factors.solve_for_derivative(sides, transposed)
         else:
             return torch.empty_like(b)
@@ -86,7 +88,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], x: Any) -> None:
-        a, _, ticket, ctx.request, ctx.transposed, _ = inputs
+        a, _, ticket, ctx.arguments, ctx.transposed, _ = inputs
         ctx.save_for_backward(a, ticket, x if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(a, ticket, x)
         ctx.set_materialize_grads(False)
@@ -97,11 +99,11 @@ class _Solve(torch.autograd.Function):
         of_a = of_b = None
         if gradient is not None:
             of_b = rules.gradient_of_b(
-                partial(_solve_again, a, ticket, ctx.request), ctx.transposed, gradient
+                partial(_solve_again, a, ticket, ctx.arguments), ctx.transposed, gradient
             )
         if gradient is not None and ctx.needs_input_grad[0]:
             with _in_full_precision(a):
-                of_a = rules.gradient_of_a(torch, ctx.request.structure.part, ctx.transposed, x, of_b)
+                of_a = rules.gradient_of_a(torch, ctx.arguments.structure.part, ctx.transposed, x, of_b)
             of_a = of_a if a.is_complex() else of_a.real
         return of_a, of_b, None, None, None, None
 
@@ -110,9 +112,9 @@ class _Solve(torch.autograd.Function):
         a, ticket, x = ctx.saved_tensors
         # PyTorch turns forward mode off here, so that an enclosing jvp would take dx for a constant.
         with forward_ad._set_fwd_grad_enabled(True), _in_full_precision(a):
-            again = partial(_solve_again, forward_ad.unpack_dual(a).primal, ticket, ctx.request)
+            again = partial(_solve_again, forward_ad.unpack_dual(a).primal, ticket, ctx.arguments)
             da = None if da is None else da.to(x.dtype)
-            return rules.tangent(torch, again, ctx.request.structure.part, ctx.transposed, x, da, db)
+            return rules.tangent(torch, again, ctx.arguments.structure.part, ctx.transposed, x, da, db)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], a: Any, b: Any, *rest: Any) -> tuple[Any, int]:
@@ -126,13 +128,13 @@ def _in_full_precision(tensor: Any) -> AbstractContextManager[object]:
 
 
 @uncompiled
-def _solve_again(a: Any, ticket: Any, request: Request, b: Any, transposed: bool) -> Any:
+def _solve_again(a: Any, ticket: Any, arguments: Arguments, b: Any, transposed: bool) -> Any:
     _refuse_recording()
     if not torch._C._functorch.is_legacy_batchedtensor(b):
-        return _Solve.apply(a, b, ticket, request, transposed, True)
+        return _Solve.apply(a, b, ticket, arguments, transposed, True)
     # The older vmap behind `is_grads_batched` and `vectorize` knows no Function, but loops over an operator.
     key = id(b)
-    _looped[key] = lambda side: _solve_again(a, ticket, request, side, transposed)
+    _looped[key] = lambda side: _solve_again(a, ticket, arguments, side, transposed)
     try:
         return torch.ops.tcsolve.solve_each(b, key)
     finally:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsolve.api.gradients.factors import Factors
+from tcsolve.api.gradients.factors import KeptSystems
 from tcsolve.arrays import Array
 
 SHAPE, DTYPE = (4,), np.dtype(np.int32)  # 128 random bits, in a type that JAX has without x64
@@ -22,7 +22,7 @@ _UNCHECKED = 2**27  # bytes that they may take without a look at the free memory
 
 @dataclass
 class Slot:
-    factors: Factors | None = None
+    factors: KeptSystems | None = None
     uses: int = 0  # that are still expected
     nbytes: int = 0
 
@@ -48,14 +48,14 @@ def find(ticket: Array) -> Slot:
         return _owned.get(key) or _counted.setdefault(key, Slot())
 
 
-def keep_with(owner: object, ticket: Array, factors: Factors | None = None) -> None:
+def keep_with(owner: object, ticket: Array, factors: KeptSystems | None = None) -> None:
     """Give the ticket a slot for as long as `owner` lives."""
     key = ticket.tobytes()
     _owned[key] = Slot(factors)
     weakref.finalize(owner, _owned.pop, key)
 
 
-def keep_for(uses: int, ticket: Array, factors: Factors) -> None:
+def keep_for(uses: int, ticket: Array, factors: KeptSystems) -> None:
     """Give the ticket a slot until room is made after so many uses, or sooner if memory is short."""
     with _lock:
         _counted[ticket.tobytes()] = Slot(factors, uses, factors.nbytes)

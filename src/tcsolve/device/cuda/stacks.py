@@ -32,7 +32,7 @@ def _stack(a: Array) -> Array:
     return np.array([(_address(a), a.shape, [stride // a.itemsize for stride in a.strides])], _STACK)
 
 
-class Factored:
+class BatchedFactors:
     """The matrices `a` for which so many diagonals of `given`, `below` and `above` the main one, stand.
 
     With a `mirror`, one triangle stands for the other as well. A figure is an array with an entry for each

@@ -18,7 +18,7 @@ from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.rescaled import Anchored
 from tcsolve.io.saved.fields import Fields
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Forecast, Problem, Request
 from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
 from tcsolve.precision import FP64, PRECISIONS, Precision
@@ -51,7 +51,7 @@ class SavedFactors(NamedTuple):
 
 class Header(NamedTuple):
     shape: tuple[int, int]
-    problem: Problem  # with the structure as it was declared, and no device
+    request: Request  # with the structure as it was declared, and no device
     works_on_gpu: bool
     answers_on_gpu: bool
     grid: tuple[int, int]
@@ -61,17 +61,18 @@ class Header(NamedTuple):
     factors: SavedFactors | None
 
 
-def describe(a: Matrix, problem: Problem, ladder: KeptLadder | None, answers_on_gpu: bool) -> dict[str, Any]:
+def describe(a: Matrix, request: Request, ladder: KeptLadder | None, answers_on_gpu: bool) -> dict[str, Any]:
     """Return the header as JSON data."""
-    settings, part = problem.settings, problem.structure and problem.structure.part
+    settings, part = request.settings, request.problem.structure.part
+    forecast = request.problem.forecast or Forecast()
     header = {
         "format": FORMAT,
         "version": VERSION,
         "shape": [int(size) for size in a.shape],
         "dtype": a.dtype.name,
-        "assume_a": problem.assume_a,
-        "lower": bool(part and part.mirror and part.below is None),
-        "check_finite": bool(problem.check_finite),
+        "assume_a": request.problem.assume_a,
+        "lower": bool(part.mirror and part.below is None),
+        "check_finite": bool(request.check_finite),
         "options": {
             "precision": [precision.name for precision in settings.ladder] or "auto",
             "refine": settings.refine,
@@ -81,8 +82,8 @@ def describe(a: Matrix, problem: Problem, ladder: KeptLadder | None, answers_on_
             "leaf": settings.leaf and int(settings.leaf),
             **({"truncate": True} if settings.truncate else {}),  # earlier readers refuse the key
         },
-        "solves": problem.solves,
-        "expected": {"solves": problem.likely_solves, "columns": problem.columns},
+        "solves": forecast.declared,
+        "expected": {"solves": forecast.likely, "columns": request.columns},
         "device": "cuda" if a.device.is_gpu else "cpu",
         "arrays": "cuda" if answers_on_gpu else "cpu",
         "grid": [a.rows.ranks, a.columns.ranks],
@@ -131,14 +132,14 @@ def require_known(data: Any, name: str) -> None:
 def interpret(data: dict[str, Any]) -> Header:
     """Undo `describe`. A value that it could not have written is a ValueError."""
     fields = Fields(data)
-    shape, problem = fields.pair("shape", 0), _interpret_problem(fields)
+    shape, request = fields.pair("shape", 0), _interpret_problem(fields)
     strategy = factors = None
     if fields["ladder"] is not None:
-        strategy = _interpret_ladder(fields.section("ladder"), problem)
+        strategy = _interpret_ladder(fields.section("ladder"), request)
     if fields["factors"] is not None:
         if strategy is None:
             raise ValueError("it has factors and no ladder")
-        factors = _interpret_factors(fields.section("factors"), problem, strategy, shape)
+        factors = _interpret_factors(fields.section("factors"), request, strategy, shape)
     works_on_gpu, answers_on_gpu = (
         fields.name(key, ("cpu", "cuda")) == "cuda" for key in ("device", "arrays")
     )
@@ -149,10 +150,10 @@ def interpret(data: dict[str, Any]) -> Header:
         key: spent.number(key) for key in ("refining", "applying_once", "earlier_seconds")
     }
     account = ReuseCost(**counts, **seconds)
-    return Header(shape, problem, works_on_gpu, answers_on_gpu, *layout, strategy, account, factors)
+    return Header(shape, request, works_on_gpu, answers_on_gpu, *layout, strategy, account, factors)
 
 
-def _interpret_problem(fields: Fields) -> Problem:
+def _interpret_problem(fields: Fields) -> Request:
     m, n = fields.pair("shape", 0)
     options, expected = fields.section("options"), fields.section("expected")
     settings = parse(
@@ -164,17 +165,10 @@ def _interpret_problem(fields: Fields) -> Problem:
     fields.require(
         "assume_a", m == n or fields["assume_a"] in (None, "general", "gen"), "general for this shape"
     )
-    return Problem(
-        structure if m == n else None,
-        settings,
-        _DTYPES[fields.name("dtype", _DTYPES)],
-        fields.flag("check_finite"),
-        fields["assume_a"],
-        columns=expected.count("columns"),
-        is_kept=True,
-        solves=None if fields["solves"] is None else fields.count("solves"),
-        likely_solves=expected.count("solves"),
-    )
+    solves = None if fields["solves"] is None else fields.count("solves")
+    problem = Problem(structure, fields["assume_a"], m != n, Forecast(solves, expected.count("solves")))
+    dtype = _DTYPES[fields.name("dtype", _DTYPES)]
+    return Request(problem, settings, dtype, fields.flag("check_finite"), expected.count("columns"))
 
 
 def _width(fields: Fields, key: str, shape: tuple[int, int]) -> int:
@@ -182,25 +176,26 @@ def _width(fields: Fields, key: str, shape: tuple[int, int]) -> int:
     return min(fields.count(key), max(*shape, _WIDE))
 
 
-def _methods_for(problem: Problem) -> tuple[list[str], list[str]]:
+def _methods_for(request: Request) -> tuple[list[str], list[str]]:
     """Return the methods that may be tried, and those of them that rest on no guess."""
-    only = {None: ["least-squares-qr"], "positive": ["cholesky"]}.get(problem.kind)
+    problem = request.problem
+    only = ["least-squares-qr"] if problem.is_least_squares else ["cholesky"] if problem.is_positive else None
     return only or ["cholesky", "unpivoted-lu", "lu", "qr"], only or ["lu", "qr"]
 
 
-def _interpret_ladder(fields: Fields, problem: Problem) -> Strategy:
-    last = (problem.settings.ladder or (FP64,))[-1]
+def _interpret_ladder(fields: Fields, request: Request) -> Strategy:
+    last = (request.settings.ladder or (FP64,))[-1]
     precisions = parse({"precision": fields.names("precisions", PRECISIONS, [last.name])}).ladder
-    methods = tuple(_METHODS[name] for name in fields.names("methods", *_methods_for(problem)))
+    methods = tuple(_METHODS[name] for name in fields.names("methods", *_methods_for(request)))
     narrowing: Any = fields.name("narrowing", ["closed", "open", "taken"] if precisions[1:] else ["closed"])
     return Strategy(precisions, methods, narrowing)
 
 
 def _interpret_factors(
-    fields: Fields, problem: Problem, strategy: Strategy, shape: tuple[int, int]
+    fields: Fields, request: Request, strategy: Strategy, shape: tuple[int, int]
 ) -> SavedFactors:
     stale = fields.flag("stale")  # or else they are of the first method and precision of the ladder
-    method = _METHODS[fields.name("method", _methods_for(problem)[0] if stale else [_NAMES[strategy.method]])]
+    method = _METHODS[fields.name("method", _methods_for(request)[0] if stale else [_NAMES[strategy.method]])]
     precision = PRECISIONS[fields.name("precision", PRECISIONS if stale else [strategy.precision.name])]
     inverse_norm = None
     if fields["inverse_norm"] is not None:  # no entry of the scaled matrix is much above 1

@@ -22,12 +22,12 @@ def read_matrix(reader: Reader, device: str | None, lay_out: LayOut | None) -> t
     require_known(reader.header, reader.name)
     with reader.blaming():
         header = interpret(reader.header)
-    (m, n), problem = header.shape, header.problem
-    by_rows = reader.is_by_rows("matrix", header.shape, problem.dtype)
+    (m, n), request = header.shape, header.request
+    by_rows = reader.is_by_rows("matrix", header.shape, request.dtype)
     comm, rows, columns = lay_out(header) if lay_out else (SOLO, BlockCyclic(m, 1), BlockCyclic(n, 1))
-    local = np.empty((rows.count, columns.count), problem.dtype, "C" if by_rows else "F")
+    local = np.empty((rows.count, columns.count), request.dtype, "C" if by_rows else "F")
     a = Matrix(local, rows, columns, CPU, comm)
     reader.read_matrix("matrix", a)
     has_gpus = header.works_on_gpu and all(comm.allgather(gpu_count()))
-    settings = replace(problem.settings, device=device or ("cuda" if has_gpus else "cpu"))
-    return a, header._replace(problem=problem._replace(settings=settings))
+    settings = replace(request.settings, device=device or ("cuda" if has_gpus else "cpu"))
+    return a, header._replace(request=request._replace(settings=settings))

@@ -13,7 +13,7 @@ from tcsolve.io.saved.factors import write_factors
 from tcsolve.io.saved.header import describe
 from tcsolve.matrix.comm import Comm
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Problem
+from tcsolve.matrix.problem import Request
 
 
 @contextmanager
@@ -32,10 +32,10 @@ def replacing_on_root(path: Path, comm: Comm) -> Iterator[IO[bytes] | None]:
 
 
 def write_solver(
-    stream: IO[bytes] | None, a: Matrix, problem: Problem, ladder: KeptLadder | None, answers_on_gpu: bool
+    stream: IO[bytes] | None, a: Matrix, request: Request, ladder: KeptLadder | None, answers_on_gpu: bool
 ) -> None:
     """Every rank calls this, and rank 0 has the `stream`."""
-    header = describe(a, problem, ladder, answers_on_gpu)
+    header = describe(a, request, ladder, answers_on_gpu)
     with ExitStack() as stack, a.device.active():
         writer = Writer(stream, a.comm, stack)
         writer.write_header(header)

@@ -9,7 +9,7 @@ from tcsolve.matrix.structure import declared
 from tcsolve.options import parse
 
 
-class Request:
+class Arguments:
     """The arguments of one call, checked. `solve` is `tcsolve.solve`, for when no factors need be kept."""
 
     def __init__(
@@ -34,4 +34,4 @@ class Request:
         return self._solve(a, b, check_finite=self.check_finite, transposed=transposed, **self.keywords)
 
     def __repr__(self) -> str:
-        return f"Request({self.keywords})"
+        return f"Arguments({self.keywords})"

@@ -1,9 +1,8 @@
-"""A stack of small matrices in FP64, and on the host the cheapest way to solve for each structure."""
+"""A batch of small matrices in FP64, and the cheapest way to solve each structure on the host."""
 
 from abc import ABC, abstractmethod
-from copy import copy
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import solve as solve_by_lu  # a program may later replace NumPy's with ours
@@ -15,16 +14,17 @@ from tcsolve.direct import checks
 from tcsolve.direct.checks import one_norms
 from tcsolve.factors.structured import band_product, diagonals
 from tcsolve.matrix.structure import GENERAL, Structure
-from tcsolve.refinement.backward_error import PROBE_FLOOR, has_many_columns
+from tcsolve.refinement.backward_error import PROBE_FLOOR
+from tcsolve.refinement.classical import STEPS, refine_classical
 
 _PROBES = 2
 
 
 class Checked(NamedTuple):
-    """The x of a stack, and on the host what is known of each system."""
+    """The solutions of a batch and, in host arrays, what is known of each system."""
 
     x: Array
-    steps: Array  # applications of the factors
+    steps: Array  # solves with the factors
     accepted: Array  # whether nothing so far casts doubt on x
     norms: Array  # the 1-norms of the matrices as the caller gave them, or more
     squares: Array  # ‖A⁻¹ G‖² in the Frobenius norm, for the Gaussian probes G
@@ -32,7 +32,7 @@ class Checked(NamedTuple):
     history: Array | None = None  # the backward error after each step
 
 
-class Stack(ABC):
+class Batch(ABC):
     """The matrices that `structure` makes of `a`, or their transposes. A refusal is a LinAlgError."""
 
     is_thorough = False  # whether `solve_checked` looks at every column, and at the growth of an LU
@@ -40,12 +40,6 @@ class Stack(ABC):
     def __init__(self, device: Device, a: Array, structure: Structure, transposed: bool) -> None:
         self.device, self.given, self._structure, self.transposed = device, a, structure, transposed
         self.method = "lu"
-
-    def orient(self, transposed: bool) -> Self:
-        """Return a stack that shares the factors of this one, which is not transposed and has not solved."""
-        other = copy(self)
-        other.transposed = transposed
-        return other
 
     @abstractmethod
     def dense(self, which: Array | slice = slice(None)) -> Array:
@@ -60,10 +54,8 @@ class Stack(ABC):
         """Solve for `b` and the probes, and refine the systems whose backward error exceeds `limit`."""
 
 
-class HostStack(Stack):
+class HostBatch(Batch):
     """Any matrices on the host, by LAPACK's LU."""
-
-    _may_sample = True  # whether many columns are checked only in a combination, and not refined
 
     def dense(self, which: Array | slice = slice(None)) -> Array:
         a = self._structure.part.complete(np, self.given[which])
@@ -78,34 +70,34 @@ class HostStack(Stack):
         both = self.solve(np.concatenate([b, probes], axis=2))
         x = both[..., :k]
 
-        # Classical refinement, for the systems that have failed the check so far.
-        is_sampled = self._may_sample and has_many_columns(n, k)
-        x_checked, b_checked = checks.sample(CPU.xp, x, b) if is_sampled else (x, b)
-        steps = np.ones(count, int)
-        failing, left = np.arange(count), self
-        for step in range(1, checks.STEPS + 1):
-            r, errors = checks.backward_error(left.multiply, left.magnitude, b_checked, x_checked)
-            failed = np.flatnonzero(~(errors <= limit))
-            failing = failing[failed]
-            if not len(failing) or step == checks.STEPS or is_sampled:
-                break
-            left = HostStack(CPU, self.dense(failing), GENERAL, transposed=False)
-            x[failing] += self._correct(left, failing, r[failed])
-            x_checked, b_checked = x[failing], b[failing]
-            steps[failing] += 1
+        # Only the systems that have failed the check so far are corrected and checked again.
+        x_checked, b_checked = checks.sample(CPU.xp, x, b)
+        failing, systems, steps = np.arange(count), self, np.ones(count, int)
 
+        def residual(x_failing: Array) -> tuple[Array, float]:
+            nonlocal failing
+            rhs = b_checked if systems is self else b[failing]
+            r, errors = checks.backward_error(systems.multiply, systems.magnitude, rhs, x_failing)
+            has_failed = ~(errors <= limit)
+            failing = failing[has_failed]
+            return r[has_failed], errors.max()
+
+        def correct(_: Array, r: Array) -> Array:
+            nonlocal systems
+            systems = HostBatch(CPU, self.dense(failing), GENERAL, transposed=False)
+            x[failing] += systems.solve(r)
+            steps[failing] += 1
+            return x[failing]
+
+        refine_classical(x_checked, residual, correct, limit, STEPS if b_checked is b else 1)
         accepted = np.ones(count, bool)
         accepted[failing] = False
         if self.method == "lu":
-            # Growth, which NumPy does not show, can hide a singular A. But then no y solves a probe.
+            # Pivot growth, which NumPy does not report, can hide a singular A, but not from the probes.
             misses = self.multiply(both[..., k:]) - probes
             accepted &= np.einsum("sij,sij->s", misses, misses.conj()).real <= PROBE_FLOOR**2
         squares = (abs(both[..., k:]) ** 2).sum(axis=(1, 2))
         return Checked(x, steps, accepted, self.norms(), squares, abs(x).max(axis=1) if wants_sizes else None)
-
-    def _correct(self, left: "HostStack", which: Array, r: Array) -> Array:
-        """Return A⁻¹ r for the systems at the indices `which`, whose matrices `left` holds."""
-        return left.solve(r)
 
     @cached_property
     def _whole(self) -> Array:
@@ -129,7 +121,7 @@ class HostStack(Stack):
         return solve_by_lu(self._whole, b)
 
 
-def substitute(t: Array, b: Array, lower: bool) -> Array:
+def _substitute(t: Array, b: Array, lower: bool) -> Array:
     n = t.shape[1]
     x = np.array(b, t.dtype)
     pivots = t.diagonal(0, 1, 2)[..., None]
@@ -140,20 +132,20 @@ def substitute(t: Array, b: Array, lower: bool) -> Array:
     return x
 
 
-class Substituted(HostStack):
+class SubstitutionBatch(HostBatch):
     """Triangular or positive definite matrices on the host: one row of every system at a time."""
 
     def solve(self, b: Array) -> Array:
         if self._structure.kind == "triangular":
             self.method = "triangular"
-            return substitute(self._whole, b, (self._structure.part.below is None) != self.transposed)
+            return _substitute(self._whole, b, (self._structure.part.below is None) != self.transposed)
         self.method = "cholesky"
         factors = np.linalg.cholesky(self._whole)
         # x = L⁻ᴴ L⁻¹ b
-        return substitute(factors.conj().swapaxes(1, 2), substitute(factors, b, lower=True), lower=False)
+        return _substitute(factors.conj().swapaxes(1, 2), _substitute(factors, b, lower=True), lower=False)
 
 
-class Tridiagonal(HostStack):
+class TridiagonalBatch(HostBatch):
     """Tridiagonal matrices on the host, as the blocks of one long tridiagonal matrix."""
 
     @cached_property
@@ -182,15 +174,15 @@ class Tridiagonal(HostStack):
         return x.reshape(b.shape)
 
 
-def kind_of_host_stack(structure: Structure, n: int) -> tuple[type[Stack], int]:
-    """Return the class for this structure, and how many entries a stack of it should hold at a time.
+def choose_host_batch(structure: Structure, n: int) -> tuple[type[Batch], int]:
+    """Return the class for this structure, and how many entries a batch of it should hold at a time.
 
     That is what fits in the host's cache, or enough systems to spread the cost of each step in Python.
     """
     if structure.kind == "banded" and n > 1:
-        return Tridiagonal, 2**13 * n
+        return TridiagonalBatch, 2**13 * n
     if structure.kind == "diagonal":
-        return HostStack, max(2**17, 2**11 * n)
+        return HostBatch, max(2**17, 2**11 * n)
     if structure.kind in ("triangular", "positive"):
-        return Substituted, max(2**17, 48 * n * n)
-    return HostStack, 2**17
+        return SubstitutionBatch, max(2**17, 48 * n * n)
+    return HostBatch, 2**17
