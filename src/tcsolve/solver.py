@@ -99,7 +99,7 @@ class Solver:
         with np.errstate(all="ignore"):
             if keeps_small_factors(a, request):
                 if keep == "copy":
-                    a, keep = replace(a, local=a.local.copy("K")), "own"
+                    a, keep = Matrix(a.local.copy("K"), a.rows, a.columns, CPU), "own"
                 factors = SmallFactors(a.local, request)
                 self._small = factors if factors.is_reliable else None
             if min(a.shape) and not self._small:

@@ -141,7 +141,8 @@ class BatchSolver:
         """Return solutions with the figures of a report, and for which of them those can be believed."""
         device, a = self._device, batch.dense()
         inverses = batch.invert()
-        figures = checks.assess(device.xp, a, b, solved.x, inverses, self._transposed, self._dtype)
+        analysis = checks.ErrorAnalysis(device.xp, a, self._transposed, lambda: inverses)
+        figures = analysis.rcond, *analysis.measure(b, solved.x, self._dtype)
         solutions = []
         for i, (rcond, backward, forward) in enumerate(zip(*map(device.to_host, figures), strict=True)):
             steps = int(solved.steps[i])

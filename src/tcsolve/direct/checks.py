@@ -1,7 +1,8 @@
 """The contract, applied to direct solves. Matrices may be stacked, and vectors are columns here."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -62,27 +63,39 @@ def backward_error(multiply: Product, magnitude: Product, b: Array, x: Array) ->
     return r, ((abs(r) + (d > 0) * _LEAST) / (d + _LEAST) + 0 * d).max(axis=(-2, -1))
 
 
-def measure_columns(xp: ArrayModule, a: Array, b: Array, x: Array) -> tuple[Array, Array]:
-    """Return each column's backward error, and the bound on the residual from which forward errors follow."""
-    b, x, size = b.astype(a.dtype, copy=False), x.astype(a.dtype, copy=False), abs(a)
-    r = b - a @ x
-    terms = size @ abs(x) + abs(b)
-    # The s of the scaled system, with exact scales in place of powers of two.
-    rows = size.max(axis=-1, keepdims=True)
-    s = rows * ((size / rows).max(axis=-2)[..., None] * abs(x)).max(axis=-2, keepdims=True)
-    backward = (abs(r) / (contract.denominators(xp, terms, s, abs(b), a.shape[-1]) + _LEAST)).max(axis=-2)
-    return backward, contract.residual_bound(r, terms)
-
-
-def assess(
-    xp: ArrayModule, a: Array, b: Array, x: Array, inverse: Array, transposed: bool, dtype: DType
-) -> tuple[Array, Array, Array]:
-    """Return rcond, and each column's backward error and forward bound, from the inverse of `a`.
+class ErrorAnalysis:
+    """The figures of a report on solutions with `a`.
 
     With `transposed`, `a` is the transpose of the caller's matrix, whose rcond is the one wanted.
     """
-    inverse_size, x = abs(inverse), x.astype(a.dtype, copy=False)
-    rcond = 1 / (one_norms(abs(a), transposed) * one_norms(inverse_size, transposed))
-    backward, bound = measure_columns(xp, a, b, x)
-    forward = (inverse_size @ bound).max(axis=-2) / (abs(x).max(axis=-2) + _LEAST)
-    return rcond, backward, forward + contract.final_rounding(dtype)
+
+    def __init__(self, xp: ArrayModule, a: Array, transposed: bool, invert: Callable[[], Array]) -> None:
+        self._xp, self._a, self._transposed, self._invert = xp, a, transposed, invert
+        self._size = abs(a)
+        # The scales that equilibrate A, exact where the ladder's are powers of two.
+        self._rows = self._size.max(axis=-1, keepdims=True)
+        self._columns = (self._size / self._rows).max(axis=-2)[..., None]
+
+    @cached_property
+    def _inverse_size(self) -> Array:
+        return abs(self._invert())
+
+    @cached_property
+    def rcond(self) -> Array:
+        norm, inverse_norm = (one_norms(size, self._transposed) for size in (self._size, self._inverse_size))
+        return cast(Array, 1 / (norm * inverse_norm))
+
+    def measure(self, b: Array, x: Array, dtype: DType, wants_bounds: bool = True) -> tuple[Array, Array]:
+        """Return each column's backward error, and a bound on its forward error if that is wanted."""
+        a = self._a
+        b, x = b.astype(a.dtype, copy=False), x.astype(a.dtype, copy=False)
+        r, terms = b - a @ x, self._size @ abs(x) + abs(b)
+        s = self._rows * (self._columns * abs(x)).max(axis=-2, keepdims=True)
+        backward = (abs(r) / (contract.denominators(self._xp, terms, s, abs(b), a.shape[-1]) + _LEAST)).max(
+            axis=-2
+        )
+        if not wants_bounds:
+            return backward, backward + np.inf
+        # ‖ |A⁻¹| (|r| + 4u (|A||x| + |b|)) ‖∞ / ‖x‖∞
+        bound = (self._inverse_size @ contract.residual_bound(r, terms)).max(axis=-2)
+        return backward, bound / (abs(x).max(axis=-2) + _LEAST) + contract.final_rounding(dtype)

@@ -5,7 +5,6 @@ LAPACK is column-major, so a row-major array is passed as its transpose, which n
 
 from abc import ABC, abstractmethod
 
-import numpy as np
 import scipy.linalg
 
 from tcsolve.arrays import Array
@@ -33,7 +32,6 @@ class LapackSystem(ABC):
 
     method: str
     largest_factor = 0.0  # the largest entry of an LU
-    _factors: Array = np.empty(0)
 
     def __init__(self, a: Array) -> None:
         self.a = a
@@ -43,10 +41,6 @@ class LapackSystem(ABC):
         self._flip = not a.flags.f_contiguous
         self._stored = a.T if self._flip else a
         self._which_norm = "I" if self._flip else "1"
-
-    @property
-    def arrays(self) -> tuple[Array, ...]:
-        return self.a, self.in_fp64, self.size, self._factors
 
     def multiply(self, x: Array, transposed: bool) -> Array:
         return _product(self.in_fp64.T if transposed else self.in_fp64, x)

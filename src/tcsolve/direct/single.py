@@ -39,7 +39,7 @@ class SmallFactors:
         self._precision = FP64 if structure.cheap else native(self.dtype)
         self._work = self._precision.work_dtype(self.dtype)
         self._warning: Warning | None = None
-        self._inverses: dict[bool, Array] = {}  # of A and of Aᵀ, once a report has needed them
+        self._analyses: dict[bool, checks.ErrorAnalysis] = {}  # of A and of Aᵀ, once a report has needed them
         holds_more = structure.part != WHOLE and not request.problem.detects_structure
         if holds_more and request.check_finite:  # NaN in the part that is not read would not show in x
             require_finite(a, "a")
@@ -118,15 +118,22 @@ class SmallFactors:
         return (refined if len(history) > 1 else x), history
 
     def _assess(self, x: Array, b: Array, transposed: bool, wants_estimates: bool) -> Accuracy:
-        whole = self._part.complete(CPU.xp, self._a).astype(double(self.dtype))
-        whole = whole.T if transposed else whole
-        if not wants_estimates:
-            return Accuracy.unestimated(checks.measure_columns(CPU.xp, whole, b, x)[0])
-        if transposed not in self._inverses:
-            self._inverses[transposed] = self._system.solve(np.eye(len(b), dtype=self._work), transposed)
-        inverse = self._inverses[transposed]
-        rcond, *errors = checks.assess(CPU.xp, whole, b, x, inverse, transposed, self.dtype)
-        return Accuracy(float(rcond), *errors)
+        if transposed not in self._analyses:
+            whole = self._part.complete(CPU.xp, self._a).astype(double(self.dtype), copy=False)
+            system, n, work = self._system, len(b), self._work
+            self._analyses[transposed] = checks.ErrorAnalysis(
+                CPU.xp,
+                whole.T if transposed else whole,
+                transposed,
+                lambda: system.solve(np.eye(n, dtype=work), transposed),
+            )
+        analysis = self._analyses[transposed]
+        backward, forward = analysis.measure(b, x, self.dtype, wants_estimates)
+        return (
+            Accuracy(float(analysis.rcond), backward, forward)
+            if wants_estimates
+            else Accuracy.unestimated(backward)
+        )
 
     def find_determinant(self) -> Determinant | None:
         """Return det A, unless the ladder's factors, which are equilibrated and in FP64, may do better."""
@@ -139,8 +146,11 @@ class SmallFactors:
     @property
     def nbytes(self) -> int:
         """The memory that they hold beside `a`."""
-        held = {id(array): array for array in (*self._system.arrays, *self._inverses.values())}
-        return sum(array.nbytes for array in held.values() if array is not self._a)
+        fields = (
+            field for owner in (self._system, *self._analyses.values()) for field in vars(owner).values()
+        )
+        sizes = {field.ctypes.data: field.nbytes for field in fields if isinstance(field, np.ndarray)}
+        return sum(size for address, size in sizes.items() if address != self._a.ctypes.data)
 
     def __str__(self) -> str:
         return f"{self._precision.name} {self._system.method}"

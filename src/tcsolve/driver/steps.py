@@ -245,8 +245,11 @@ def _scale_guess(
 def _take_short_route(
     factorization: Factorization, b: Array, request: Request, criterion: StoppingCriterion
 ) -> RefinementResult | None:
-    if not (factorization.short and request.settings.may_be_brief) or criterion.method == "none":
+    if not (factorization.short and request.settings.may_be_brief):
         return None
+    if criterion.method == "none":  # only a report needs the residual
+        system = factorization.system_for(request.trans)
+        return None if request.wants_report else RefinementResult(Status.UNREFINED, system.precondition(b))
     result = factorization.short.refine(b, request.trans != "N", criterion.target, criterion.maxiter)
     if result is not None:
         factorization.diagnostics.note_unrefined_error(result.history[0])
