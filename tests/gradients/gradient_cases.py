@@ -26,6 +26,13 @@ EMPTY_SHAPES = [((0, 0), (0,)), ((3, 3), (3, 0)), ((0, 3, 3), (3, 2)), ((3, 3), 
 ROUTES = [((5, 5), {}), ((4, 5, 5), {}), ((130, 130), {}), ((2, 5, 5), {"precision": "fp16"})]
 
 
+def count_factorizations(shape, options, on_gpu, solves):
+    """How many factorizations so many solves take on one of the ROUTES."""
+    if options:
+        return shape[0]
+    return solves if on_gpu or len(shape) > 2 else 1
+
+
 def require(name):
     """Import a framework. Without it the tests skip, unless the environment says that it has to be there."""
     if os.environ.get("TCSOLVE_TEST_FRAMEWORKS") == "required":

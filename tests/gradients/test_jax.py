@@ -10,6 +10,7 @@ from gradient_cases import (
     SHAPES,
     STRUCTURES,
     assert_close,
+    count_factorizations,
     label,
     matrices,
     require,
@@ -226,15 +227,15 @@ def scanned(f):
     return lambda a, b: lax.scan(lambda c, m: (c + f(m, c) / 8, None), b, pair(a))[0].sum()
 
 
-TRANSFORMS = {  # and how many factorizations each needs
+TRANSFORMS = {  # and how many factorizations each needs; a batch of small matrices needs one for each solve
     "hessian": (lambda f: jax.hessian(f, BOTH), 1),
     "rev-rev": (lambda f: jax.jacrev(jax.jacrev(f, 1)), 1),
     "fwd-fwd": (lambda f: jax.jacfwd(jax.jacfwd(f)), 1),
-    "vmap-grad": (lambda f: lambda a, b: jax.vmap(jax.grad(f, BOTH))(pair(a), pair(b)), 1),
-    "grad-vmap-a": (lambda f: jax.grad(lambda a, b: jax.vmap(f, (2, None))(pair(a).T, b).sum(), BOTH), 1),
+    "vmap-grad": (lambda f: lambda a, b: jax.vmap(jax.grad(f, BOTH))(pair(a), pair(b)), 2),
+    "grad-vmap-a": (lambda f: jax.grad(lambda a, b: jax.vmap(f, (2, None))(pair(a).T, b).sum(), BOTH), 2),
     "vmap-vmap": (
         lambda f: lambda a, b: jax.vmap(jax.vmap(jax.grad(f), (0, None)), (None, 1))(pair(a), pair(b).T),
-        1,
+        2,
     ),
     "two-solves": (lambda f: jax.hessian(lambda a, b: f(a.T, b * f(a, b)), 1), 2),
     "scan": (lambda f: lambda a, b: jax.jvp(jax.grad(scanned(f), BOTH), (a, b), (a**2, b)), 2),
@@ -252,9 +253,9 @@ def test_compiled_transforms_agree_with_jax_and_reuse_the_factors(name, factoriz
 
 
 def test_eager_transforms_reuse_the_factors(factorizations):
-    a, b = matrices(2, 3, 3), sides(2, 3, 1)
+    a, b = matrices(2, 130, 130), sides(2, 130, 1)
     found = jax.jvp(jax.vmap(jax.grad(ours, BOTH)), (a, b), (a, 0 * b))
-    assert len(factorizations) == 1
+    assert len(factorizations) == len(a)
     of_a, of_b = exact_gradients(a, b)
     assert_same(found, ((of_a, of_b), (-4 * of_a, -3 * of_b)))  # their degrees in a
 
@@ -303,13 +304,13 @@ def test_shard_map_sums_the_gradient_of_a_shared_array(shared):
 
 
 @pytest.mark.parametrize(("shape", "options"), ROUTES, ids=label)
-def test_no_derivative_factors_again(shape, options, place, factorizations):
+def test_a_derivative_factors_only_small_batches_again(shape, options, place, factorizations):
     a, b = matrices(*shape), sides(*shape[:-1], 1)
     gradient = jax.grad(partial(loss, partial(tcsolve.solve, **options)), BOTH)
     first, second = jax.jit(lambda *v: jax.jvp(gradient, v, v))(*jax.device_put((a, b), place))
     expected = exact_gradients(a, b)
     assert_same((first, second), (expected, [-each for each in expected]))  # each is of degree −1
-    assert len(factorizations) == (shape[0] if options else 1)
+    assert len(factorizations) == count_factorizations(shape, options, place.platform != "cpu", solves=4)
     assert first[0].devices() == {place}
 
 

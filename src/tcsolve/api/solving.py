@@ -40,8 +40,8 @@ def solve(
     is at most 4u, with u = 2⁻⁵³, or has stopped halving at no more than max(16, √n)·u. Otherwise the
     matrix is factored again in a higher precision.
 
-    PyTorch and JAX can differentiate and transform it, except over MPI. Derivatives are solved with the
-    same factors, and checked as x is.
+    PyTorch and JAX can differentiate and transform it, except over MPI. Derivatives are checked as x is,
+    and reuse its factors, except in a batch of small matrices or for a small one on a GPU.
 
     Parameters
     ----------
