@@ -12,7 +12,7 @@ from harness.rehearsal import rehearse
 from tcsolve import gallery
 from tcsolve.device import gpu
 from tcsolve.device.profile import Profile
-from tcsolve.driver.blocking import choose_blocking
+from tcsolve.driver.strategy import choose_blocking
 from tcsolve.factors.lu import LU
 from tcsolve.factors.method import PhaseTimer
 from tcsolve.factors.windowed import factor_in_windows

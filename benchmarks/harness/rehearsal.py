@@ -21,7 +21,7 @@ from harness.kernel_work import measure_shares
 from harness.launches import Call
 from tcsolve.device import gpu
 from tcsolve.device.profile import Profile
-from tcsolve.driver import blocking, routes
+from tcsolve.driver import routes, strategy
 from tcsolve.driver.cost import Cost
 from tcsolve.matrix import structure
 from tcsolve.refinement import loop
@@ -123,7 +123,7 @@ def _posing(small: int, n: int, profile: Profile) -> Iterator[None]:
         gpu().tuned(replace(profile, block=block, leaf=min(profile.leaf, block))),
         mock.patch.object(Cost, "__new__", staticmethod(enlarged)),
         mock.patch.object(loop, "floor_for", lambda _: floor_for(n)),
-        mock.patch.object(blocking, "_LEAST_LEAVES", blocking._LEAST_LEAVES if small == n else 0),
+        mock.patch.object(strategy, "_LEAST_LEAVES", strategy._LEAST_LEAVES if small == n else 0),
         scaled(routes, "_LARGEST_ALONE_ON_GPU"),
         scaled(structure, "_LARGEST_SCANNED_AT_ONCE"),
     ):

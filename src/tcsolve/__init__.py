@@ -7,9 +7,8 @@ the public interface. Every other module is private.
 import sys
 
 from tcsolve import gallery, mpi, plots
-from tcsolve.api.factored import Factored
 from tcsolve.api.gradients.graph_breaks import break_graphs_at
-from tcsolve.api.pairs import cho_factor, cho_solve, lu_factor, lu_solve
+from tcsolve.api.pairs import Factored, cho_factor, cho_solve, lu_factor, lu_solve
 from tcsolve.api.pickles import register_earlier_names
 from tcsolve.api.reuse import factorize, load
 from tcsolve.api.solving import lstsq, lstsq_with_report, solve, solve_with_report

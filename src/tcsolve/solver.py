@@ -27,15 +27,14 @@ from tcsolve.errors import not_finite, warn_caller
 from tcsolve.factors.determinant import Determinant
 from tcsolve.io.saved.archive import Reader
 from tcsolve.io.saved.factors import resume
-from tcsolve.io.saved.reading import LayOut, read_matrix
-from tcsolve.io.saved.writing import replacing_on_root, write_solver
+from tcsolve.io.saved.whole import LayOut, read_matrix, replacing_on_root, write_solver
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import identify
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.options import Refine, Settings, override, require_atol, require_one_of
 from tcsolve.progress import observing
 from tcsolve.report import Report
@@ -278,7 +277,7 @@ class Solver:
             self._unrefined = None
 
     def aspreconditioner(self) -> Any:
-        """Return one unrefined application of the factors, as a ``LinearOperator``.
+        """Return one unrefined solve with the factors, as a ``LinearOperator``.
 
         It is CuPy's kind of operator if the matrix was on a GPU, and SciPy's otherwise. Pass it as ``M``
         to an iterative solver for a nearby matrix.

@@ -65,7 +65,7 @@ def test_without_room_for_fp64_the_low_precision_goes_on(monkeypatch, two_cores)
 
 def test_waiting_costs_at_most_twice_the_better_choice():
     cost = Cost(TABLE["a100"], (20000, 20000))
-    each, price = cost.application(), cost.factorization(FP64)
+    each, price = cost.iteration(), cost.factorization(FP64)
     for solves in (1, 3, 10, 30, 100, 1000):
         account, spent, has_moved = ReuseCost(), 0.0, False
         for _ in range(solves):

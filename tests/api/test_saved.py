@@ -111,7 +111,7 @@ def test_the_file_does_not_depend_on_the_device(path, case, maker, user):
 def test_a_machine_without_a_gpu_loads_it(cupy, path, monkeypatch):
     a, b = normal(40, 40), normal(40)
     tcsolve.factorize(cupy.asarray(a), precision="fp16").save(path)
-    monkeypatch.setattr("tcsolve.io.saved.reading.gpu_count", lambda: 0)
+    monkeypatch.setattr("tcsolve.io.saved.whole.gpu_count", lambda: 0)
     x = tcsolve.load(path).solve(b)
     assert type(x) is np.ndarray
     assert_contract(a, x, b)
@@ -325,7 +325,7 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch, kept_ladder):
     def fail(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("tcsolve.io.saved.writing.write_factors", fail)
+    monkeypatch.setattr("tcsolve.io.saved.whole.write_factors", fail)
     with pytest.raises(OSError, match=r"solver\.tcs: No space left"):
         solver.save(saved)
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]

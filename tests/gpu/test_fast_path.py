@@ -36,7 +36,7 @@ def matrices(dtype):
 def test_many_blocks_are_widened_if_there_is_room(cupy, tune, monkeypatch, caplog, n, room, block):
     tune(block=8)
     if not room:
-        monkeypatch.setattr("tcsolve.driver.blocking._has_ample_room", lambda *_: False)
+        monkeypatch.setattr("tcsolve.driver.strategy._has_ample_room", lambda *_: False)
     a, b = normal(n, n), normal(n)
     with caplog.at_level(logging.DEBUG, "tcsolve"):
         assert_contract(a, tcsolve.solve(cupy.asarray(a), b, precision="fp16x3", leaf=8), b)

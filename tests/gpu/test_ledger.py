@@ -13,7 +13,7 @@ from support import assert_contract, geometric, normal
 
 import tcsolve
 from tcsolve.device import gpu
-from tcsolve.driver.blocking import choose_blocking
+from tcsolve.driver.strategy import choose_blocking
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.method import PhaseTimer

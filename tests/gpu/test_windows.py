@@ -117,7 +117,7 @@ def test_a_saved_solver_gives_the_same_bits(cupy):
 def test_without_room_for_the_copy_the_answer_is_the_same(cupy, monkeypatch):
     a, b, solvers = normal(300, 300), normal(300), []
     for has_room in True, False:
-        monkeypatch.setattr("tcsolve.driver.blocking._has_ample_room", lambda *_, answer=has_room: answer)
+        monkeypatch.setattr("tcsolve.driver.strategy._has_ample_room", lambda *_, answer=has_room: answer)
         solvers.append(tcsolve.factorize(cupy.asarray(a), precision="fp16"))
     assert solvers[0].nbytes - solvers[1].nbytes == 2 * a.size
     assert np.array_equal(*(host(solver.solve(b)) for solver in solvers))
@@ -210,7 +210,7 @@ def test_a_wrong_kernel_costs_a_climb_and_not_the_answer(monkeypatch, fault):
     elif fault == "substitution":
         spoil(methods, "substitute", lambda x, *_: abs(x))
     else:
-        monkeypatch.setattr("tcsolve.driver.survey.is_sampled", lambda a: True)
+        monkeypatch.setattr("tcsolve.driver.analysis.is_sampled", lambda a: True)
         monkeypatch.setattr("tcsolve.factors.scaling.is_sampled", lambda a: True)
         spoil(launch, "scan", lambda _, out, *rest: out.__imul__(abs(out)))
     a, b = normal(96, 96), normal(96)

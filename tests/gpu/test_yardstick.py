@@ -18,7 +18,7 @@ from tcsolve import gallery
 from tcsolve.device import gpu
 from tcsolve.device.cuda import leaf
 from tcsolve.device.profile import TABLE
-from tcsolve.driver.blocking import choose_blocking
+from tcsolve.driver.strategy import choose_blocking
 from tcsolve.factors.lu import LU
 from tcsolve.factors.method import PhaseTimer
 from tcsolve.factors.pivoting import LocalSearches

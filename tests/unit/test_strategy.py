@@ -14,8 +14,8 @@ from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.structured import Banded, Triangular
-from tcsolve.matrix.problem import Problem, Request
-from tcsolve.matrix.structure import declared
+from tcsolve.matrix.request import Request
+from tcsolve.matrix.structure import Problem, declared
 from tcsolve.options import parse
 from tcsolve.precision import FP16, FP16X3, FP32, FP64
 

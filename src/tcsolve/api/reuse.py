@@ -12,8 +12,8 @@ from tcsolve.io.saved.archive import Reader
 from tcsolve.io.saved.header import Header
 from tcsolve.matrix.block_cyclic import BlockCyclic
 from tcsolve.matrix.comm import SOLO, Comm, require_agreement
-from tcsolve.matrix.problem import Forecast, Problem, Request
-from tcsolve.matrix.structure import declared
+from tcsolve.matrix.request import Request
+from tcsolve.matrix.structure import Forecast, Problem, declared
 from tcsolve.mpi.geometry import agree_on_geometry, row_grid
 from tcsolve.mpi.guard.call import collective
 from tcsolve.mpi.guard.communicators import Communicators

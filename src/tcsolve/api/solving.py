@@ -16,8 +16,8 @@ from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
 from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype, unwrap
-from tcsolve.matrix.problem import Problem, Request, ScipyCall
-from tcsolve.matrix.structure import declared
+from tcsolve.matrix.request import Request, ScipyCall
+from tcsolve.matrix.structure import Problem, declared
 from tcsolve.options import Options, parse, require_one_of
 from tcsolve.report import Report
 from tcsolve.solver import Solver
@@ -80,13 +80,13 @@ def solve(
         tol : float, optional
             The backward error to reach, in place of 4u.
         maxiter : int, default 100
-            The most applications of the factors in one attempt.
+            The most iterations in one attempt. Each is one solve with the factors.
         leaf : int, optional
             The width of the panels that are factored in FP32; a multiple of 8 keeps products aligned.
             LU and Cholesky on a GPU round it up to one, and take at most 128 columns, or 64 complex ones.
         truncate : bool, default False
             Make emulated formats truncate their sums, by a model of the A100's Tensor Cores, in place of
-            rounding them, and take that card's block sizes. It is slow. It changes nothing on a GPU, nor
+            rounding them, and take that GPU's block sizes. It is slow. It changes nothing on a GPU, nor
             in ``"int8"``, FP32 or FP64, and so nothing under ``"auto"``.
         progress : bool, default False
             Show a progress bar.
@@ -302,7 +302,8 @@ def _answer_once(
         return solver._solve(side, request.trans, request.wants_report, estimates=request.wants_estimates)
     assert not isinstance(b, Matrix)
     found = answer(a, b, layout, request, restore)
-    warn_caller(found.warning)
+    if found.warning:
+        warn_caller(found.warning)
     return found
 
 

@@ -69,14 +69,14 @@ def _installed(distribution: str) -> str:
         return "not installed"
 
 
-def cuda_facts(card: Cuda) -> Pairs:
-    """Return the card's compute capability, the versions of NVIDIA's software, and its known defects."""
+def cuda_facts(device: Cuda) -> Pairs:
+    """Return the GPU's compute capability, the versions of NVIDIA's software, and its known defects."""
     major, rest = divmod(load_cupy().cuda.runtime.driverGetVersion(), 1000)  # 12040 is 12.4
-    facts = [("capability", str(card.capability / 10)), ("driver", f"CUDA {major}.{rest // 10}")]
+    facts = [("capability", str(device.capability / 10)), ("driver", f"CUDA {major}.{rest // 10}")]
     for library in ("NVRTC", "cuBLAS", "cuSOLVER", "NCCL"):
         try:
             facts.append((library, toolkit.dotted(toolkit.version(library))))
         except DeviceUnavailableError:
             facts.append((library, "cannot be loaded"))
-    defects = [str(defect) for defect in toolkit.defects(card.capability)]
+    defects = [str(defect) for defect in toolkit.defects(device.capability)]
     return facts + [("known defect", defect) for defect in defects or ["none"]]

@@ -16,7 +16,7 @@ from tcsolve.direct import checks
 from tcsolve.direct.gpu_batch import ENTRIES, GpuBatch
 from tcsolve.direct.host_batch import Batch, Checked, choose_host_batch
 from tcsolve.matrix.inputs.validation import result_dtype
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import FP64, U, double, epsilon, is_single, native
 from tcsolve.refinement import backward_error as contract

@@ -22,7 +22,7 @@ from tcsolve.device import CPU
 from tcsolve.device.cpu.fortran import blas, lapack
 from tcsolve.device.layout import spans
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import TINY, double, is_single
 from tcsolve.refinement import rank

@@ -13,7 +13,7 @@ from tcsolve.direct.lapack import lapack_system
 from tcsolve.errors import ill_conditioned
 from tcsolve.factors.determinant import Determinant
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import FP64, double, epsilon, is_single, native

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 
 
 def agree_on_problem(a: Matrix, request: Request) -> Request:

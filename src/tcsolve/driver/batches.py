@@ -5,7 +5,7 @@ from tcsolve.device import device_of
 from tcsolve.driver.routes import check_b_if_deferred, solve_one, solve_together
 from tcsolve.errors import ConvergenceError, LinAlgWarning
 from tcsolve.matrix.inputs.rhs import RhsLayout
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.progress import UNOBSERVED, Observer
 

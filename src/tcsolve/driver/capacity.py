@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcsolve.device import CPU, Device, gpu, gpu_count
-from tcsolve.driver.blocking import choose_blocking
+from tcsolve.driver.strategy import choose_blocking
 from tcsolve.factors.lu import LU
 from tcsolve.matrix.dense import Matrix
 from tcsolve.options import Settings

@@ -12,7 +12,7 @@ from tcsolve.errors import LinAlgWarning
 from tcsolve.factors.method import Method
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import U, double, epsilon
 from tcsolve.refinement import rank
@@ -32,7 +32,7 @@ def conclude(
     factorization: Factorization,
     trial: Trial,
     attempts: list[Attempt],
-    svd: rank.SVD,
+    svd: rank.SVD | None,
 ) -> Solution:
     """Turn the last attempt into a solution for the vectors `b`."""
     require_nonsingular(a, request, factorization)
@@ -42,7 +42,7 @@ def conclude(
     if trial.result.status is Status.BREAKDOWN and not factorization.is_fp64:
         solution = without_x(a, b, request, factorization.method, attempts)
         return solution._replace(failure=failure_message(attempts[-1]))
-    return conclude_by_svd(a, b, request, attempts, svd)
+    return conclude_by_svd(a, b, request, attempts, svd or rank.SVD())
 
 
 def conclude_by_svd(
@@ -86,7 +86,7 @@ def _refined_solution(
     result: RefinementResult,
     rhs: ScaledRhs,
     attempts: list[Attempt],
-    svd: rank.SVD,
+    svd: rank.SVD | None,
 ) -> Solution:
     system = factorization.system_for(request.trans)
     x = system.scale_out(result.x, rhs.shifts)
@@ -134,14 +134,14 @@ def _find_out_of_range(system: System, y: Array, x: Array, log2_norms: Array, re
 
 
 def _warn_of_condition(
-    a: Matrix, request: Request, factorization: Factorization, svd: rank.SVD
+    a: Matrix, request: Request, factorization: Factorization, svd: rank.SVD | None
 ) -> Warning | None:
     """Return the warning that SciPy would give, or for least squares one that its rank would differ."""
     estimate_rcond = factorization.diagnostics.estimate_rcond
     limit = rank.doubt_as_given(request) if request.problem.is_least_squares else epsilon(request.dtype)
     if (rcond := estimate_rcond(enough=limit)) >= limit:
         return None
-    if request.problem.is_least_squares:
+    if svd:
         return rank.full_rank_warning(a, request, rcond, svd)
     if estimate_rcond(as_given=False, enough=limit) >= limit:
         return errors.badly_scaled(rcond, estimate_rcond(as_given=False))

@@ -9,13 +9,13 @@ from tcsolve.factors.blocked import BlockedMethod
 from tcsolve.factors.lu import LU
 from tcsolve.precision import FP16, FP16X3, FP32, FP64, Precision
 
-HOST_LINK = 20.0  # GB/s from pinned host memory to a card
+HOST_LINK = 20.0  # GB/s from pinned host memory to a GPU
 EXCHANGE = 1e-4  # seconds for a vote and a small collective
 _OF_MAXITER = 0.7  # a format is tried only if it is expected to need at most this share of maxiter
-# FP16 factors need at most about 5 + 1.5 w^0.4 applications, for columns of L of weight w (narrowing.py).
-_LEAST_APPLICATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
+# FP16 factors need at most about 5 + 1.5 w^0.4 iterations, for columns of L of weight w (narrowing.py).
+_LEAST_ITERATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
 _GAUSSIAN_WEIGHT = 0.07  # times the order
-_SET_UP = 3  # the calls before and after our kernels take as long as those of so many applications
+_SET_UP = 3  # the calls before and after our kernels take as long as those of so many iterations
 
 
 class Cost(NamedTuple):
@@ -55,7 +55,7 @@ class Cost(NamedTuple):
         passes = self.reads(30 + 10 * precision.parts if is_own else 60 + 10 * precision.parts)
         return products + panels + leaves + passes
 
-    def application(self) -> float:
+    def iteration(self) -> float:
         """One solve with the factors and one product with the matrix, for every column and the probe."""
         m, n = self.shape
         memory = self.reads(4) + self.reads(8, HOST_LINK if self.is_streamed else None)
@@ -64,30 +64,30 @@ class Cost(NamedTuple):
         exchanges = 2 * blocks * EXCHANGE
         return self.method.passes * (memory + arithmetic + exchanges) + self.profile.latency * 1e-6
 
-    def applications(self, precision: Precision) -> float:
+    def iterations(self, precision: Precision) -> float:
         """A fit to what Gaussian matrices need, with a margin because Tensor Cores truncate their sums."""
         if self.is_dominant:
-            return _LEAST_APPLICATIONS
+            return _LEAST_ITERATIONS
         n = self.shape[1]
         if precision.roundoff < FP16.roundoff:
             return 6 + n / 8192
         if not self.method.has_one_call:  # QR rounds only its operands
             return float(30 * (n / 4096) ** 0.55)
-        return float(_LEAST_APPLICATIONS + _PER_WEIGHT * (_GAUSSIAN_WEIGHT * n) ** _POWER)
+        return float(_LEAST_ITERATIONS + _PER_WEIGHT * (_GAUSSIAN_WEIGHT * n) ** _POWER)
 
-    def expected_applications(self, precision: Precision, native: Precision) -> float:
+    def expected_iterations(self, precision: Precision, native: Precision) -> float:
         """The native precision of the data needs a check but no refinement."""
-        return 1 if precision.roundoff <= native.roundoff else self.applications(precision)
+        return 1 if precision.roundoff <= native.roundoff else self.iterations(precision)
 
     def total(self, precision: Precision, native: Precision = FP64) -> float:
         """A factorization and its solves."""
-        applications = self.expected_applications(precision, native)
-        return self.factorization(precision) + self.solves * applications * self.application()
+        iterations = self.expected_iterations(precision, native)
+        return self.factorization(precision) + self.solves * iterations * self.iteration()
 
     def most_weight(self, maxiter: int) -> float:
         """The weight of L's columns (factors/narrowing.py) up to which FP16 is cheaper than fp16x3."""
-        affordable = (self.total(FP16X3) - self.factorization(FP16)) / (self.solves * self.application())
-        further = min(affordable, _OF_MAXITER * maxiter) - _LEAST_APPLICATIONS
+        affordable = (self.total(FP16X3) - self.factorization(FP16)) / (self.solves * self.iteration())
+        further = min(affordable, _OF_MAXITER * maxiter) - _LEAST_ITERATIONS
         return float((max(0, further) / _PER_WEIGHT) ** (1 / _POWER))
 
     def ladders(self, tensor_cores: bool, native: Precision, maxiter: int = 100) -> list[list[Precision]]:
@@ -95,7 +95,7 @@ class Cost(NamedTuple):
         rungs = [FP16, FP16X3] if tensor_cores else []
         if native is FP32 or not tensor_cores:
             rungs.append(FP32)
-        rungs = [p for p in rungs if p is native or self.applications(p) <= _OF_MAXITER * maxiter] + [FP64]
+        rungs = [p for p in rungs if p is native or self.iterations(p) <= _OF_MAXITER * maxiter] + [FP64]
         ladders = [rungs[i:] for i in range(len(rungs))]
         return sorted(ladders, key=lambda ladder: self.total(ladder[0], native))
 
@@ -103,5 +103,5 @@ class Cost(NamedTuple):
         return self.total(self.ladders(tensor_cores, native)[0][0], native)
 
     def break_even(self, following: Precision) -> float:
-        """How many more applications in each solve cost as much as starting again from `following`."""
-        return self.total(following) / (self.solves * self.application())
+        """How many more iterations in each solve cost as much as starting again from `following`."""
+        return self.total(following) / (self.solves * self.iteration())

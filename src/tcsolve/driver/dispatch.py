@@ -19,7 +19,7 @@ from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import FP64
 from tcsolve.progress import Observer, observing

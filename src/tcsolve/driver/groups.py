@@ -13,7 +13,7 @@ from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.inputs.rhs import RhsLayout, require_guess_like, stack_guess
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.matrix.strips import columns_at_once, empty_like, fetch_columns, store_columns
 from tcsolve.precision import FP64, native

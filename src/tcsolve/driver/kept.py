@@ -16,8 +16,9 @@ from tcsolve.driver.strategy import Strategy
 from tcsolve.factors.method import Method
 from tcsolve.factors.rescaled import Anchored
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Forecast, Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Solution
+from tcsolve.matrix.structure import Forecast
 from tcsolve.precision import FP64, U, epsilon, native
 from tcsolve.progress import Observer
 from tcsolve.refinement.loop import StoppingCriterion
@@ -37,7 +38,7 @@ class EarlierFactors(NamedTuple):
 
 
 class KeptLadder(Ladder):
-    """Factors of an earlier matrix are *stale*. They can give an answer, but never refuse one."""
+    """Factors of an earlier matrix are *stale*. If they fail, A is factored: they never raise an error."""
 
     def __init__(self, a: Matrix, request: Request, keep: Keep, handover: Handover | None = None) -> None:
         super().__init__(a, request, keep, handover)
@@ -88,7 +89,7 @@ class KeptLadder(Ladder):
         return request._replace(problem=problem, columns=max(1, columns // solves))
 
     def factors_for_reuse(self) -> EarlierFactors | None:
-        """Return the factors for the next matrix, unless they have grown too dear."""
+        """Return the factors as a preconditioner for the next matrix, or None if refactoring is cheaper."""
         factorization, cost = self.factorization, self.planner.agree_on_cost(1)
         if factorization is None or cost is None or self.account.has_drifted():
             return None
@@ -116,7 +117,7 @@ class KeptLadder(Ladder):
         self.factorization, self._began = factorization._replace(seconds=seconds), None
 
     def _allow_stale(self, cost: Cost, request: Request) -> int:
-        """Return how many applications stale factors get, which is 0 if they are not worth a try."""
+        """Return how many iterations stale factors are allowed, which is 0 if refactoring is cheaper."""
         if request.settings.refine == "none":  # x would be that of the earlier matrix
             return 0
         budget = stale_budget(cost, self.strategy.precision, native(request.dtype))
@@ -129,13 +130,13 @@ class KeptLadder(Ladder):
         if budget := self._allow_stale(cost, request):
             criterion = criterion_for(factorization, request, budget)._replace(maxiter=budget)
             trial, attempt = self._attempt(factorization, b, request, criterion, observer)
-            # A doubtful matrix needs an estimate of rcond, whose solves each repeat the extra applications.
-            fresh = cost.expected_applications(self.strategy.precision, native(request.dtype))
-            is_dear = _SOLVES_WITH_ESTIMATE * (attempt.iterations - fresh) > budget - fresh
+            # A doubtful matrix needs an estimate of rcond, whose solves each repeat the extra iterations.
+            fresh = cost.expected_iterations(self.strategy.precision, native(request.dtype))
+            is_expensive = _SOLVES_WITH_ESTIMATE * (attempt.iterations - fresh) > budget - fresh
             has_converged = attempt.status is Status.CONVERGED
             if (
                 has_converged
-                and is_dear
+                and is_expensive
                 and factorization.diagnostics.needs_refined_solves(epsilon(request.dtype))
             ):
                 attempt = replace(attempt, status=Status.TOO_SLOW)

@@ -20,7 +20,7 @@ from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import to_vectors
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.precision import U, native
 from tcsolve.progress import Observer
@@ -40,7 +40,7 @@ class Ladder:
         self.planner = Planner(a, request, keep, handover)
         self.strategy = self.planner.first
         self.factorization: Factorization | None = None
-        self.svd = SVD()
+        self.svd = SVD() if request.problem.is_least_squares else None
         self._early_attempts: list[Attempt] = []  # those of `factor_ahead`, which the next solve reports
 
     @property
@@ -50,21 +50,20 @@ class Ladder:
     @property
     def nbytes(self) -> int:
         """The memory of the factors, and of our own copy of A."""
-        factors = self.svd.nbytes + (self.factorization.nbytes if self.factorization else 0)
-        return factors + self.planner.placement.nbytes
+        return sum(each.nbytes for each in (self.svd, self.factorization, self.planner.placement) if each)
 
     def solve_columns(self, b: Array, request: Request, observer: Observer) -> Solution:
         """Solve for the columns of `b`, of any type."""
         vectors = to_vectors(b, request.trans, self.matrix.dtype)
         x0 = None if request.x0 is None else to_vectors(request.x0, request.trans, self.matrix.dtype)
         solution = self.solve(vectors, request._replace(columns=len(vectors), x0=x0), observer)
-        return solution.for_columns(b.shape[1], request.trans)
+        return solution.for_columns(b.shape[1], request.trans) if request.dtype.kind == "c" else solution
 
     def solve(self, b: Array, request: Request, observer: Observer) -> Solution:
         """Solve for the vectors `b`, which are complex only if A is."""
         if not self.planner.analysis.is_finite:
             return self._refuse(b, request)
-        if native(request.dtype) in self.svd.needed_for:
+        if self.svd and native(request.dtype) in self.svd.needed_for:
             return conclude_by_svd(self.matrix, b, request, [], self.svd)
         self.expect(request)
         attempts, self._early_attempts = self._early_attempts, []

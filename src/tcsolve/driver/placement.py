@@ -12,17 +12,15 @@ from tcsolve.device import CPU, Device, device_of, gpu, gpu_count, named, to_hos
 from tcsolve.device.cuda.upload import chunk_bytes
 from tcsolve.device.layout import is_row_major
 from tcsolve.device.profile import Profile
-from tcsolve.driver.analysis import Analysis, Findings
-from tcsolve.driver.blocking import choose_blocking
+from tcsolve.driver.analysis import Analysis, Draft, Findings, Plan, survey
 from tcsolve.driver.cost import HOST_LINK, Cost
-from tcsolve.driver.strategy import Strategy
-from tcsolve.driver.survey import Draft, Plan, survey
+from tcsolve.driver.strategy import Strategy, choose_blocking
 from tcsolve.errors import DeviceUnavailableError, not_finite
 from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import Scaled
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.options import Settings
 from tcsolve.precision import Precision
@@ -30,8 +28,8 @@ from tcsolve.precision import Precision
 log = logging.getLogger("tcsolve")
 Mode = Literal["resident", "streamed"]
 Keep = Literal["borrow", "copy", "own"]  # the caller's array may be kept; it may not; it is ours already
-_WORTH_A_LOOK = 0.1  # modelled CPU seconds below which CUDA is not even started
-UNCHECKED = 2**27  # bytes of host memory that are taken without asking
+_LEAST_SECONDS_FOR_GPU = 0.1  # modelled CPU seconds below which CUDA is not even started
+UNCHECKED = 2**27  # bytes of host memory that are allocated without a check of what is free
 
 
 class Handover(NamedTuple):
@@ -56,23 +54,23 @@ def choose_device(
         return CPU
     wants_tensor_cores = any(p.tensor_core for p in settings.ladder)
     on_host = comm.bcast(cost.best(False, native))
-    if (on_host < _WORTH_A_LOOK and not wants_tensor_cores) or not all(comm.allgather(gpu_count())):
+    if (on_host < _LEAST_SECONDS_FOR_GPU and not wants_tensor_cores) or not all(comm.allgather(gpu_count())):
         return CPU
-    card = gpu(comm.choose_gpu())
-    on_card = cost._replace(profile=card.profile)
-    with_upload = on_card.best(True, native) + on_card.reads(8, HOST_LINK)
+    candidate = gpu(comm.choose_gpu())
+    on_gpu = cost._replace(profile=candidate.profile)
+    with_upload = on_gpu.best(True, native) + on_gpu.reads(8, HOST_LINK)
     pays = comm.bcast(wants_tensor_cores or with_upload < on_host)
-    serves = pays and all(map(card.has_format, settings.ladder)) and _try_libraries(card)
-    return card if all(comm.allgather(serves)) else CPU
+    serves = pays and all(map(candidate.has_format, settings.ladder)) and _try_libraries(candidate)
+    return candidate if all(comm.allgather(serves)) else CPU
 
 
 @functools.cache
-def _try_libraries(card: Device) -> bool:
-    """Return whether a card that nobody asked for can be used. If it cannot, that is logged once."""
+def _try_libraries(device: Device) -> bool:
+    """Return whether a GPU that the caller did not ask for can be used. If it cannot, that is logged once."""
     try:
-        card.require_libraries()
+        device.require_libraries()
     except DeviceUnavailableError as error:
-        log.warning("solving on the CPU and not on %s: %s", card.name, error)
+        log.warning("solving on the CPU and not on %s: %s", device.name, error)
         return False
     return True
 

@@ -1,20 +1,19 @@
-"""Carries the pure choices of strategy.py out on the devices and the ranks at hand."""
+"""Applies the choices of strategy.py to one matrix, its device and its ranks."""
 
 import logging
 from typing import Any, cast
 
 import numpy as np
 
-from tcsolve.driver.analysis import analyse, read_edges
+from tcsolve.driver.analysis import analyse, plan_survey, read_edges
 from tcsolve.driver.cost import Cost
 from tcsolve.driver.placement import Handover, Keep, Placement, choose_device, require_formats
 from tcsolve.driver.strategy import UNREAD, Strategy, first_strategies, host_cost, unrefined_strategy
-from tcsolve.driver.survey import plan_survey
 from tcsolve.errors import not_positive_definite
 from tcsolve.factors.lu import LU
 from tcsolve.factors.narrowing import measure_weight
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.precision import FP16, FP32, FP64, native
 
 log = logging.getLogger("tcsolve")
@@ -45,7 +44,7 @@ class Planner:
             self.analysis = UNREAD
             self.first = self._choose_first()
             if request.settings.device is None and any(a.comm.allgather(placement.is_streamed)):
-                self.first = self.make_room(self.first)  # the GPU was our idea, so the CPU may take over
+                self.first = self.make_room(self.first)  # the caller named no GPU, so the CPU may take over
             edges = read_edges(placement.matrix, problem)
             # After a handover there may be nothing to factor.
             plan = (
@@ -85,7 +84,7 @@ class Planner:
         direct = unrefined_strategy(strategy, request)
         if direct == strategy or (cost := self.agree_on_cost(request.columns)) is None:
             return strategy
-        is_cheaper = cost.applications(strategy.precision) > cost.break_even(direct.precision)
+        is_cheaper = cost.iterations(strategy.precision) > cost.break_even(direct.precision)
         if is_cheaper and self.placement.find_room_everywhere(direct):
             log.debug("%d columns are solved faster in %s", request.columns, direct.precision.name)
             return direct
@@ -116,7 +115,7 @@ class Planner:
         return strategy.narrowed() if is_light else strategy
 
     def choose_iteration_budget(self, strategy: Strategy, request: Request) -> float | None:
-        """Return how many more applications are worth waiting for before climbing."""
+        """Return how many more iterations are worth waiting for before climbing."""
         if len(strategy.precisions) == 1:
             return None
         # A rung that was asked for is left only if it cannot make it, with a margin for the projection.

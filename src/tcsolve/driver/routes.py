@@ -43,7 +43,7 @@ from tcsolve.matrix.comm import SOLO
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import Trans, to_vectors
 from tcsolve.matrix.inputs.validation import as_stored, require_finite
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.matrix.structure import WHOLE, Structure, detect, detect_shared
 from tcsolve.precision import FP64, native
@@ -95,7 +95,8 @@ def detect_structure(a: Array, request: Request) -> Request:
     wide_bands = request.problem.assume_a == "banded" or not request.settings.ladder
     device = device_of(a)
     with device.active():
-        return request.with_structure(detect(device, a, wide_bands))
+        structure = detect(device, a, wide_bands)
+    return request if structure is request.problem.structure else request.with_structure(structure)
 
 
 def _is_direct_on_host(a: Array, request: Request) -> bool:

@@ -1,4 +1,4 @@
-"""The steps of an attempt: factor the scaled matrix, refine x, and verify that it can be believed."""
+"""The steps of an attempt: factor the scaled matrix, refine x, and verify that A is nonsingular."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ from tcsolve.factors.rescaled import Anchored, Rescaled
 from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.structured import Triangular
 from tcsolve.matrix.inputs.rhs import Trans
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.precision import FP64, Precision, double, native
 from tcsolve.progress import Observer
 from tcsolve.refinement import backward_error, loop, rank
@@ -33,7 +33,9 @@ from tcsolve.refinement.systems import SMALL, Augmented, ScaledRhs, Seed, System
 from tcsolve.report import Status
 
 log = logging.getLogger("tcsolve")
-_FP64_RESTART = 5  # with FP64 factors a long cycle means a singular matrix, where GMRES's estimate is idle
+# Slow convergence with FP64 factors means that A is numerically singular, and GMRES's residual estimate is
+# then unreliable. So GMRES restarts early.
+_FP64_RESTART = 5
 _CORRECTION_ACCURACY = 1e-6  # of each step with extended residuals
 
 
@@ -54,7 +56,7 @@ class Factorization(NamedTuple):
 
     @property
     def is_fp64(self) -> bool:
-        """Whether the factors are this matrix's own in FP64, so that their verdict is final."""
+        """Whether the factors are this matrix's own in FP64, so that no climb can improve on them."""
         return self.method.precision is FP64 and not self.is_stale
 
     @property
@@ -114,12 +116,12 @@ def _equip(
     defect: Defect | None,
     is_stale: bool = False,
 ) -> Factorization:
-    """Give factors what refinement needs of them."""
+    """Set up the system to refine on, and the diagnostics, for these factors."""
     request, (m, n) = planner.request, planner.placement.matrix.shape
     if request.problem.is_least_squares and isinstance(factors, QRFactors | Rescaled) and defect is None:
         system = Augmented(system.a, factors)
     is_fp64 = method.precision is FP64 and not is_stale
-    # Cholesky reads one triangle. If the other was only guessed to match, A may be singular all the same.
+    # Cholesky reads one triangle. If symmetry was only guessed, A may be singular although it succeeds.
     may_refine = request.problem.is_kept or request.settings.refine != "none"
     trusted = is_fp64 and not (strategy.is_guess and may_refine)
     diagnostics = Diagnostics(system, factors, trusted, request.problem.is_positive)
@@ -139,7 +141,7 @@ def _has_short_route(request: Request, device: Device, precision: Precision) -> 
 
 
 def _may_keep_copies(a: Scaled, method: Method) -> bool:
-    """Those of the short route take as much room as dense FP64 factors, and far more than a band's."""
+    """The short route's FP32 copies take as much memory as dense FP64 factors, and far more than a band."""
     comm, size = a.matrix.comm, method.work_bytes(a.matrix)
     has_room = size < UNCHECKED or size * comm.ranks_per_device <= CPU.free_bytes()
     return isinstance(method, BlockedMethod | Triangular) and all(comm.allgather(has_room))
@@ -168,12 +170,12 @@ def criterion_for(factorization: Factorization, request: Request, budget: float 
 def refine(
     factorization: Factorization, b: Array, request: Request, criterion: StoppingCriterion, observer: Observer
 ) -> Trial:
-    """Refine every vector of `b`, and the probe beside them, unless the factors are plainly of no use."""
+    """Refine every vector of `b`, and the probe beside them, unless the factorization has failed."""
     if factorization.defect:
         return Trial(RefinementResult(Status.BREAKDOWN), grew=factorization.defect.overflowed)
     system, diagnostics = factorization.system_for(request.trans), factorization.diagnostics
     rhs = system.scale_in(system.device.to_device(b))
-    # The first wait of what follows serves for this copy too.
+    # The next synchronization completes this copy too.
     rhs = rhs._replace(log2_norms=system.device.to_host(rhs.log2_norms, wait=False))
 
     # FP64 factors show rank and growth by themselves, before any x.
@@ -181,7 +183,7 @@ def refine(
         return Trial(RefinementResult(Status.RANK_DEFICIENT))
     is_refined = criterion.method != "none"
     if factorization.is_fp64 and is_refined and diagnostics.judge_growth_harmful():
-        return Trial(RefinementResult(Status.PROBE_FAILED), grew=True)  # they could vouch for nothing
+        return Trial(RefinementResult(Status.PROBE_FAILED), grew=True)  # their estimates would be meaningless
 
     observer.begin(f"{factorization.method.precision.name} refinement", None)
     probe = diagnostics.draw_probe() if is_refined else None

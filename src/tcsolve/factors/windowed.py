@@ -79,7 +79,7 @@ def factor_in_windows(method: Method, work: Matrix, kind: Kind, timer: PhaseTime
             with timer.timing("update"):
                 top, *others = steps.cut_trailing_matrix(following)
                 steps.update(following.start, [top])
-                # Windows that fail mostly do so at once. Later ones are judged late, lest the card idle.
+                # Most failures come at once. Later blocks are checked one block late, to keep the GPU busy.
                 if not steps.confirm(max(0, number - 1)):
                     return None
                 update = partial(steps.update, following.start, others)

@@ -1,9 +1,9 @@
-"""Which entries of a square array make up the matrix, and which kind of matrix that is."""
+"""The facts about a matrix: which entries of an array make it up, its kind, and the problem that it poses."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from types import ModuleType
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -95,6 +95,35 @@ _MIRRORED: dict[str, tuple[Kind, Mirror]] = {
     **dict.fromkeys(("hermitian", "her"), ("unknown", "hermitian")),
     **dict.fromkeys(("positive definite", "pos"), ("positive", "hermitian")),
 }
+
+
+class Forecast(NamedTuple):
+    """How many solves each matrix of a solver will serve."""
+
+    declared: int | None = None  # by the caller
+    likely: int = 1  # otherwise: as many as the previous matrix served
+
+
+class Problem(NamedTuple):
+    """The facts about a matrix, which hold for every right-hand side."""
+
+    structure: Structure = GENERAL  # as declared or, once A has been read, as detected
+    assume_a: str | None = None
+    is_least_squares: bool = False
+    forecast: Forecast | None = None  # if the factors outlive the call
+
+    @property
+    def is_kept(self) -> bool:
+        return self.forecast is not None
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether the caller declared A to be positive definite."""
+        return self.structure.kind == "positive"
+
+    @property
+    def detects_structure(self) -> bool:
+        return not self.is_least_squares and self.assume_a in (None, "banded")
 
 
 def declared(assume_a: str | None, lower: bool) -> Structure:

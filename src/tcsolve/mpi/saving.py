@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tcsolve.io.saved.writing import replacing_on_root
+from tcsolve.io.saved.whole import replacing_on_root
 from tcsolve.io.writing import is_written_in_strips, write_strips
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix

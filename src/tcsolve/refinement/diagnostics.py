@@ -1,22 +1,27 @@
-"""What is learnt about A through one factorization. Each figure is worked out once, when first needed."""
+"""The probe for singularity, and the estimates of growth and condition. Each is computed once, on demand.
+
+Low-precision factors of a singular matrix look like any others, and refinement can converge with them.
+So they are trusted only once they have solved Â y = g for a random g, the *probe*.
+"""
 
 import math
 
 import numpy as np
+import scipy.linalg
 
 from tcsolve.arrays import Array
 from tcsolve.factors.method import Factors
 from tcsolve.precision import TINY, U
 from tcsolve.refinement import condition
-from tcsolve.refinement.backward_error import HARMFUL_GROWTH
+from tcsolve.refinement.backward_error import HARMFUL_GROWTH, PROBE_FLOOR, PROBE_TARGET
 from tcsolve.refinement.loop import Probe, ProbeResult, StoppingCriterion, refine
-from tcsolve.refinement.probe import PROBE_MIN_COMPONENT, judge_probe
 from tcsolve.refinement.systems import Augmented, Seed, System
 from tcsolve.report import Status
 
 _ESTIMATE_ACCURACY = 0.01  # of the solves behind an estimate
 _STABLE = 1e-10  # factors whose unrefined ω is larger are too unstable for unrefined estimates
 _PROBE_ALONE = StoppingCriterion("gmres", U, maxiter=100, iteration_budget=100)
+PROBE_MIN_COMPONENT = 1e-3  # g's component along a given direction is below this about once in 1000
 
 
 class Diagnostics:
@@ -56,7 +61,7 @@ class Diagnostics:
 
     def learn_from(self, probe: ProbeResult, system: System, criterion: StoppingCriterion) -> Status:
         """Judge a probe that was refined on `system`, which may be the adjoint one."""
-        status = judge_probe(system, probe, criterion)
+        status = _judge_probe(system, probe, criterion)
         if status is Status.CONVERGED:
             both = system.xp.concatenate([probe.y, probe.y - probe.unrefined])
             size, drift = system.to_host(system.device.norms(both))[:, 0]
@@ -113,7 +118,7 @@ class Diagnostics:
         return bool(np.ldexp(largest_kappa * rcond, self._spread if as_given else 0) < 1)
 
     def needs_refined_solves(self, enough: float) -> bool:
-        """Whether it would take those to tell if rcond is `enough`."""
+        """Whether refined solves are needed to tell if rcond is at least `enough`."""
         return not (self.one_solve_suffices or self._probe_shows(enough, as_given=True))
 
     def estimate_rcond(self, as_given: bool = True, enough: float = math.inf) -> float:
@@ -131,3 +136,27 @@ class Diagnostics:
             else:
                 self._rconds[as_given] = condition.square_rcond(system, self.solve_roughly, as_given)
         return self._rconds[as_given]
+
+
+def _judge_probe(system: System, probe: ProbeResult, criterion: StoppingCriterion) -> Status:
+    """Return CONVERGED if the refined probe shows that A is nonsingular, and definite if it must be."""
+    if not probe.error <= PROBE_TARGET:
+        second = refine(system, probe.y[:0], criterion, Probe(system.random(Seed.SECOND_PROBE))).probe
+        if second is None or not max(probe.error, second.error) <= PROBE_FLOOR:
+            return Status.PROBE_FAILED
+    if probe.directions and not _is_positive_on(system, probe.directions):
+        return Status.INDEFINITE
+    return Status.CONVERGED
+
+
+def _is_positive_on(system: System, directions: list[Array]) -> bool:
+    """Whether Qᴴ Â Q is positive definite, for an orthonormal basis Q of the directions.
+
+    Low-precision Cholesky can succeed on an indefinite matrix. But the directions that solve the probe
+    must span those in which the factors are wrong, which include the eigenvectors of negative eigenvalues.
+    """
+    spanning = system.to_host(system.xp.stack(directions))
+    basis = np.ascontiguousarray(scipy.linalg.qr(spanning.T, mode="economic", check_finite=False)[0].T)
+    images = system.to_host(system.multiply(system.device.to_device(basis)))
+    projected = np.einsum("in,jn->ij", basis.conj(), images)
+    return bool(np.isfinite(projected).all() and scipy.linalg.eigvalsh(projected)[0] > 0)

@@ -1,6 +1,7 @@
 """The one refinement loop: classical, flexible GMRES, and the nested GMRES-IR of Carson and Higham (2018).
 
-M⁻¹ is one application of the factors. Every comparison is written so that NaN fails it.
+M⁻¹ is a solve with the factors, and each such solve counts as an iteration.
+Every comparison is written so that NaN fails it.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,7 @@ class StoppingCriterion(NamedTuple):
     target
         A column is done at ω ≤ target, or when ω has stopped halving at ω ≤ max(16, √n) u.
     iteration_budget
-        Give up when more applications than this seem to remain. None never gives up before `maxiter`.
+        Give up when more iterations than this seem to remain. None never gives up before `maxiter`.
     """
 
     method: str
@@ -52,14 +53,14 @@ class StoppingCriterion(NamedTuple):
     iteration_budget: float | None = None
     restart: int = RESTART
 
-    def projected_over_budget(self, applications: int, first: Array, errors: Array, targets: Array) -> bool:
+    def projected_over_budget(self, iterations: int, first: Array, errors: Array, targets: Array) -> bool:
         """Project each column's mean rate since the start; a short window would misread a plateau."""
         budget = self.iteration_budget
-        # A rate shows after 8 applications. A small budget spends only a quarter of itself on that.
-        if budget is None or applications < min(8, 2 + budget / 4):
+        # A rate shows after 8 iterations. A small budget spends only a quarter of itself on that.
+        if budget is None or iterations < min(8, 2 + budget / 4):
             return False
-        # remaining = log(error / target) / rate, where rate = log(first / error) / (applications − 1)
-        is_in_reach = np.log(errors / targets) * (applications - 1) <= budget * np.log(first / errors)
+        # remaining = log(error / target) / rate, where rate = log(first / error) / (iterations − 1)
+        is_in_reach = np.log(errors / targets) * (iterations - 1) <= budget * np.log(first / errors)
         return not ((errors <= targets) | is_in_reach).all()
 
 
@@ -74,14 +75,14 @@ class ProbeResult(NamedTuple):
     y: Array
     error: float  # ‖g − Â y‖₂
     unrefined: Array  # M⁻¹ g
-    directions: list[Array]  # all that the factors made of the probe, if that was asked for
+    directions: list[Array]  # the probe's search directions, if they were asked for
 
 
 class RefinementResult(NamedTuple):
     status: Status
     x: Array = np.empty((0, 0))  # the best iterate of each column
     errors: Array | None = None  # their ω, if known
-    history: tuple[float, ...] = ()  # the largest ω after each application
+    history: tuple[float, ...] = ()  # the largest ω after each iteration
     probe: ProbeResult | None = None
 
 
@@ -125,7 +126,7 @@ class _Loop:
         self.floors = np.where(self.is_probe, PROBE_FLOOR, floor_for(system.size))
         self.done = np.zeros(len(self.b), bool)
         self.errors = self.first_errors = np.full(len(self.b), np.inf)
-        self.applications = 0
+        self.iterations = 0
         self.history: list[float] = []
         self.directions: list[Array] = []
         self.is_over_budget = False
@@ -146,7 +147,7 @@ class _Loop:
 
             # Each column keeps its best iterate.
             improved = errors < least
-            if self.applications == 1:
+            if self.iterations == 1:
                 self.first_errors = errors
             elif improved.all():
                 best = x
@@ -190,9 +191,9 @@ class _Loop:
         return x
 
     def _precondition(self, r: Array, columns: Array) -> Array:
-        """Return M⁻¹ r, and count the application."""
+        """Return M⁻¹ r, and count the iteration."""
         z = self.system.precondition(r)
-        self.applications += 1
+        self.iterations += 1
         if not self.is_probe[columns[0]]:
             self.history.append(self.history[-1] if self.history else np.nan)
         if self.probe and self.probe.keeps_directions and self.is_probe[columns[-1]]:
@@ -236,7 +237,7 @@ class _Loop:
         if not left.any():
             return Status.CONVERGED
         shortest_cycle = 2 if criterion.method == "gmres-ir" else 1
-        is_spent = self.applications + shortest_cycle > criterion.maxiter
+        is_spent = self.iterations + shortest_cycle > criterion.maxiter
         is_stuck = stalls >= _STALLS
         can_climb = criterion.iteration_budget is not None
         if not np.isfinite(self.errors[left]).all():
@@ -252,14 +253,14 @@ class _Loop:
         return status if left[: self.k].any() else Status.PROBE_FAILED
 
     def _project(self, errors: Array) -> None:
-        """Note whether the columns that are left would take too long."""
+        """Note whether the unconverged columns are projected to exceed the iteration budget."""
         left = ~self.done
         self.is_over_budget |= self.criterion.projected_over_budget(
-            self.applications, self.first_errors[left], errors[left], self.targets[left]
+            self.iterations, self.first_errors[left], errors[left], self.targets[left]
         )
 
     def _correction(self, active: Array, r: Array, d: Array) -> Array:
-        """Solve Â dx = d r, roughly."""
+        """Solve the correction equation Â dx = d r approximately."""
         system, criterion = self.system, self.criterion
         stepped = active  # the columns that took part in GMRES's last step
 
@@ -294,5 +295,5 @@ class _Loop:
                 return r
             operator = nested
             goals = np.full(len(active), _NESTED_GOAL)
-        steps = min(criterion.restart, criterion.maxiter - self.applications)
+        steps = min(criterion.restart, criterion.maxiter - self.iterations)
         return gmres(system, operator, r, goals, steps, carry_on)

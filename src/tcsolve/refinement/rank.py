@@ -16,7 +16,7 @@ from tcsolve.errors import LinAlgWarning, ScalingWarning, SingularMatrixError, i
 from tcsolve.factors.method import tall
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import Trans
-from tcsolve.matrix.problem import Request
+from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
 from tcsolve.precision import Precision, U, double, epsilon, native
 from tcsolve.refinement.backward_error import is_out_of_range

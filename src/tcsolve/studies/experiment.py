@@ -12,7 +12,7 @@ from tcsolve import errors
 from tcsolve.api.solving import lstsq_with_report, solve_with_report
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, to_host
-from tcsolve.driver.blocking import NARROWEST_LEAF
+from tcsolve.driver.strategy import NARROWEST_LEAF
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.precision import PRECISIONS, double
 from tcsolve.report import Report

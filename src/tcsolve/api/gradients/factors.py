@@ -11,7 +11,8 @@ from tcsolve.device import device_of
 from tcsolve.driver.routes import solve_together
 from tcsolve.errors import LinAlgWarning, warn_caller
 from tcsolve.matrix.inputs.validation import require_finite
-from tcsolve.matrix.problem import Problem, Request
+from tcsolve.matrix.request import Request
+from tcsolve.matrix.structure import Problem
 from tcsolve.solver import Solver
 
 

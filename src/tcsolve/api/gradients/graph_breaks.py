@@ -48,4 +48,5 @@ def break_graphs_at(*owners: ModuleType | type) -> None:
                     setattr(owner, name, uncompiled(value))
             elif isfunction(value) and name in owner.__all__:
                 setattr(owner, name, entry := uncompiled(value))
-                setattr(sys.modules[value.__module__], name, entry)  # where pickle looks for it
+                setattr(sys.modules[value.__module__], name, entry)
+                entry.__module__ = owner.__name__  # so that a pickle holds its public name

@@ -28,7 +28,7 @@ _LONG_ENOUGH = 0.02  # seconds; a shorter call shows launches and caches, and no
 _TILE = 256  # the smallest order that is timed
 _CHAIN = 512  # the order at which the windows are timed
 _LARGEST = 16384
-_BYTES_PER_APPLICATION = 12  # for each entry: A in FP64, and its factors in FP32
+_BYTES_PER_ITERATION = 12  # for each entry: A in FP64, and its factors in FP32
 
 
 def measured(device: Device) -> Profile:
@@ -121,9 +121,9 @@ def _own_column(device: Device) -> float:
 
 
 def _latency(device: Device, bandwidth: float) -> float:
-    """Return the microseconds of an application at an order so small that nearly all of it is fixed."""
+    """Return the microseconds of an iteration at an order so small that nearly all of it is fixed."""
     a, b = gaussian_system(device, _TILE)
     with factorize(a, device=device.name, precision=low_ladder(device)) as solver:
-        applications = solver.solve_with_report(b)[1].iterations
-        seconds = min(measure(plain(solver.solve, b), _REPEATS, device.wait).samples) / applications
-    return max(0.0, seconds - _BYTES_PER_APPLICATION * _TILE**2 / (bandwidth * 1e9)) * 1e6
+        iterations = solver.solve_with_report(b)[1].iterations
+        seconds = min(measure(plain(solver.solve, b), _REPEATS, device.wait).samples) / iterations
+    return max(0.0, seconds - _BYTES_PER_ITERATION * _TILE**2 / (bandwidth * 1e9)) * 1e6

@@ -40,9 +40,9 @@ class BatchedFactors:
     """
 
     def __init__(
-        self, card: Cuda, given: Array, method: Method, below: int, above: int, mirror: str | None
+        self, gpu: Cuda, given: Array, method: Method, below: int, above: int, mirror: str | None
     ) -> None:
-        self._card, self._method, self._dtype = card, method, given.dtype
+        self._gpu, self._method, self._dtype = gpu, method, given.dtype
         self._count, self._n = given.shape[:2]
         self._triangle = "U" if below == 0 else "L"
         is_its_own_factor = method in ("triangular", "diagonal")
@@ -51,34 +51,34 @@ class BatchedFactors:
         stacks = map(_stack, (self.a, self._factors, given))
         self._launch("complete", given.size, *stacks, below, above, _MIRRORS[mirror])
         self._factors_at = self._locate(self._factors)
-        self._pivots = card.xp.empty((self._count, self._n), np.int32) if method == "lu" else _NULL
-        self._info = _NULL if is_its_own_factor else card.xp.empty(self._count, np.int32)
+        self._pivots = gpu.xp.empty((self._count, self._n), np.int32) if method == "lu" else _NULL
+        self._info = _NULL if is_its_own_factor else gpu.xp.empty(self._count, np.int32)
 
     def empty(self, columns: int) -> Array:
         """Return room for so many columns of each system."""
-        return self._card.xp.empty((self._count, columns, self._n), self._dtype).swapaxes(1, 2)
+        return self._gpu.xp.empty((self._count, columns, self._n), self._dtype).swapaxes(1, 2)
 
     def _launch(self, name: str, tasks: int, *arguments: object, columns: int | None = None) -> None:
         parameters = launch.C_TYPES[self._dtype.char] + (f", {columns}" if columns else "")
-        function = launch.kernel("stack", f"{name}<{parameters}>", self._card.index)
+        function = launch.kernel("stack", f"{name}<{parameters}>", self._gpu.index)
         function((min(ceil_div(tasks, _THREADS), _MOST_BLOCKS),), (_THREADS,), arguments)
 
     # ---- The libraries
 
     @property
     def _handles(self) -> Any:
-        return self._card._streams.handles()
+        return self._gpu._streams.handles()
 
     def _locate(self, stack: Array) -> Array:
         """Return a stack as the libraries take it: one matrix itself, or the addresses of several."""
         if self._count == 1:
             return stack
         first, step = _address(stack), math.prod(stack.shape[1:]) * stack.itemsize
-        return self._card.xp.arange(first, first + self._count * step, step, dtype=np.uintp)
+        return self._gpu.xp.arange(first, first + self._count * step, step, dtype=np.uintp)
 
     def _workspace(self, routine: str, *arguments: object) -> Array:
         size = self._handles.solver(f"{routine}_bufferSize", self._dtype, *arguments)
-        return self._card.xp.empty(size, self._dtype)
+        return self._gpu.xp.empty(size, self._dtype)
 
     def factor(self, norms: Array, largest: Array, transposed: bool) -> None:
         """Factor, and find ‖A‖₁ (‖Aᵀ‖₁ if `transposed`) and the largest entry of an LU's U.
@@ -118,7 +118,7 @@ class BatchedFactors:
     def _getrs(self, *arguments: object) -> None:
         """Its `info` tells only of bad arguments, as its status does. cuBLAS has it on the host."""
         if self._count == 1:
-            self._handles.solver("getrs", self._dtype, *arguments, self._card.xp.empty(1, np.int32))
+            self._handles.solver("getrs", self._dtype, *arguments, self._gpu.xp.empty(1, np.int32))
         else:
             info = np.zeros(1, np.int32)
             self._handles.blas("getrsBatched", self._dtype, *arguments, info.ctypes.data, self._count)

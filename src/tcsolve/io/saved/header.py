@@ -18,11 +18,11 @@ from tcsolve.factors.qr import QR, LeastSquaresQR
 from tcsolve.factors.rescaled import Anchored
 from tcsolve.io.saved.fields import Fields
 from tcsolve.matrix.dense import Matrix
-from tcsolve.matrix.problem import Forecast, Problem, Request
-from tcsolve.matrix.structure import declared
+from tcsolve.matrix.request import Request
+from tcsolve.matrix.structure import Forecast, Problem, declared
 from tcsolve.options import parse
 from tcsolve.precision import FP64, PRECISIONS, Precision
-from tcsolve.refinement.probe import PROBE_MIN_COMPONENT
+from tcsolve.refinement.diagnostics import PROBE_MIN_COMPONENT
 
 FORMAT, VERSION = "tcsolve-solver", 1
 # Diagonal, triangular and banded matrices are factored again, which takes no longer than reading would.
