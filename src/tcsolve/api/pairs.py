@@ -160,8 +160,11 @@ class Factored(_NoArrays):
             self.warning = LinAlgWarning(str(error))
 
     def solve(self, b: Any, trans: Trans, check_finite: bool) -> Any:
-        x = self._solver._solve_usual(b, trans)
-        return self._solver._solve(b, trans, False, check_finite=check_finite).x if x is None else x
+        if (x := self._solver._solve_usual(b, trans)) is not None:
+            return x
+        if self._comm is SOLO:  # a distributed b is refused even on one rank, as `solve` refuses it
+            b = unwrap_operand(b, "b", None)
+        return self._solver._solve(b, trans, False, check_finite=check_finite).x
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the logarithm of the determinant, as `Solver.slogdet` does."""
