@@ -219,9 +219,7 @@ class Solver:
                 solution = solve_kept(self._small, b.reshape(len(b), -1), request)
             if solution is None:
                 return None
-            x = self._restore(solution.x.T.astype(b.dtype, order="C", copy=False).reshape(b.shape))
-        warn_caller(solution.warning)
-        return x
+            return self._restore(solution.x.T.astype(b.dtype, order="C", copy=False).reshape(b.shape))
 
     def _solve(
         self,

@@ -115,3 +115,26 @@ def test_a_report_on_least_squares_names_the_factorization_that_ran(kappa, optio
     b = a @ normal(N)
     x, report = tcsolve.lstsq_with_report(a, b, **options)
     assert report.method == method and abs(a @ x - b).max() < 1e-14 * abs(b).max()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_solver_refuses_a_repeated_row_in_either_memory_order(order):
+    a = np.array([[5.0, 5, 7], [9, 1, 2], [5, 5, 7]], order=order)
+    with pytest.raises(tcsolve.SingularMatrixError):
+        tcsolve.factorize(a)
+
+
+def test_unrefined_solves_do_not_rest_on_pivots_that_the_scales_chose():
+    a, exact = np.array([[1, 1], [1e14, 1]]), np.array([3e-15, 0.7])
+    solver, b = tcsolve.factorize(a), a @ exact
+    for x in (solver.solve(b, refine="none"), solver.aspreconditioner() @ b):
+        assert omega(a, x, b) < 1e-15
+
+
+@pytest.mark.parametrize(("dtype", "copies"), [("d", 4), ("f", 7)])
+def test_reports_add_one_inverse_to_a_small_solver(dtype, copies):
+    a, b = normal(200, 200, dtype=dtype), normal(200, dtype=dtype)
+    solver = tcsolve.factorize(a)
+    for trans in "NTN":
+        assert_contract(a.T if trans == "T" else a, solver.solve_with_report(b, trans)[0], b)
+    assert solver.nbytes / a.nbytes == pytest.approx(copies, abs=0.1)

@@ -120,8 +120,8 @@ def test_a_machine_without_a_gpu_loads_it(cupy, path, monkeypatch):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("assume_a", [None, "pos", "upper triangular", "tridiagonal"])
 def test_small_factors_are_made_again_with_the_same_bits(path, order, assume_a):
-    a, b = np.array(normal(30, 30) + 20 * np.eye(30), order=order), normal(30)
-    solver = tcsolve.factorize(a, assume_a=assume_a)
+    a, b = np.array(normal(105, 105) + 40 * np.eye(105), order=order)[:100, :100], normal(100)
+    solver = tcsolve.factorize(a, assume_a=assume_a, overwrite_a=True)
     solver.solve(b, refine="gmres")  # which sets up a ladder beside them
     solver.save(path)
     loaded = tcsolve.load(path)

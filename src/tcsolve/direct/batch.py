@@ -141,7 +141,7 @@ class BatchSolver:
         """Return solutions with the figures of a report, and for which of them those can be believed."""
         device, a = self._device, batch.dense()
         inverses = batch.invert()
-        analysis = checks.ErrorAnalysis(device.xp, a, self._transposed, lambda: inverses)
+        analysis = checks.ErrorAnalysis(device.xp, a, abs(a), self._transposed, lambda: inverses)
         figures = analysis.rcond, *analysis.measure(b, solved.x, self._dtype)
         solutions = []
         for i, (rcond, backward, forward) in enumerate(zip(*map(device.to_host, figures), strict=True)):

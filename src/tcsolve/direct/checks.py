@@ -64,14 +64,15 @@ def backward_error(multiply: Product, magnitude: Product, b: Array, x: Array) ->
 
 
 class ErrorAnalysis:
-    """The figures of a report on solutions with `a`.
+    """The figures of a report on solutions with `a`, whose moduli are `size`.
 
     With `transposed`, `a` is the transpose of the caller's matrix, whose rcond is the one wanted.
     """
 
-    def __init__(self, xp: ArrayModule, a: Array, transposed: bool, invert: Callable[[], Array]) -> None:
-        self._xp, self._a, self._transposed, self._invert = xp, a, transposed, invert
-        self._size = abs(a)
+    def __init__(
+        self, xp: ArrayModule, a: Array, size: Array, transposed: bool, invert: Callable[[], Array]
+    ) -> None:
+        self._xp, self._a, self._size, self.transposed, self._invert = xp, a, size, transposed, invert
         # The scales that equilibrate A, exact where the ladder's are powers of two.
         self._rows = self._size.max(axis=-1, keepdims=True)
         self._columns = (self._size / self._rows).max(axis=-2)[..., None]
@@ -82,7 +83,7 @@ class ErrorAnalysis:
 
     @cached_property
     def rcond(self) -> Array:
-        norm, inverse_norm = (one_norms(size, self._transposed) for size in (self._size, self._inverse_size))
+        norm, inverse_norm = (one_norms(size, self.transposed) for size in (self._size, self._inverse_size))
         return cast(Array, 1 / (norm * inverse_norm))
 
     def measure(self, b: Array, x: Array, dtype: DType, wants_bounds: bool = True) -> tuple[Array, Array]:

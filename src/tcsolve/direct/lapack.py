@@ -21,7 +21,7 @@ _SERIAL_ENTRIES = 4096  # up to here NumPy's BLAS starts no threads, which would
 def _product(a: Array, x: Array) -> Array:
     if a.size <= _SERIAL_ENTRIES:
         return a @ x
-    flip = not a.flags.f_contiguous
+    flip = a.strides[0] > a.strides[1]
     if x.shape[1] == 1:
         return blas("gemv", a.dtype.char)(1, a.T if flip else a, x[:, 0], trans=flip)[:, None]
     return blas("gemm", a.dtype.char)(1, a.T if flip else a, x, trans_a=flip)
@@ -38,7 +38,7 @@ class LapackSystem(ABC):
         self.in_fp64 = a.astype(double(a.dtype), copy=False)
         self.size = abs(self.in_fp64)
         self.norm = self.size.sum(axis=0).max()  # ‖A‖₁
-        self._flip = not a.flags.f_contiguous
+        self._flip = a.strides[0] > a.strides[1]  # whether it is row-major
         self._stored = a.T if self._flip else a
         self._which_norm = "I" if self._flip else "1"
 
@@ -47,6 +47,10 @@ class LapackSystem(ABC):
 
     def magnitude(self, x: Array, transposed: bool) -> Array:
         return _product(self.size.T if transposed else self.size, x)
+
+    def expand(self) -> tuple[Array, Array]:
+        """Return A and |A| as full matrices in FP64."""
+        return self.in_fp64, self.size
 
     def is_evenly_scaled(self) -> bool:
         """Whether equilibration would change little."""
@@ -128,6 +132,7 @@ class BandedSystem(LapackSystem):
 
     def __init__(self, a: Array, part: StoredPart) -> None:
         self._below, self._above = part.below or 0, part.above or 0
+        self._given, self._part = a, part
         super().__init__(diagonals(a, self._below, self._above))
         self.method = "banded" if len(self.a) > 1 else "diagonal"
 
@@ -136,6 +141,10 @@ class BandedSystem(LapackSystem):
 
     def magnitude(self, x: Array, transposed: bool) -> Array:
         return band_product(self.size, self._above, x, transposed)
+
+    def expand(self) -> tuple[Array, Array]:
+        whole = self._part.complete(CPU.xp, self._given).astype(self.in_fp64.dtype, copy=False)
+        return whole, abs(whole)
 
     def is_evenly_scaled(self) -> bool:
         return False

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from tcsolve.refinement.classical import STEPS, refine_classical
 from tcsolve.report import Attempt, Status
 
 log = logging.getLogger("tcsolve")
-_HARMLESS_RCOND = 1e-4  # from which uneven scales can cost a determinant four digits at most
+_HARMLESS_RCOND = 1e-4  # from which uneven scales can cost four digits at most
 
 
 class SmallFactors:
@@ -35,16 +35,17 @@ class SmallFactors:
     def __init__(self, a: Array, request: Request) -> None:
         began = time.perf_counter()
         structure = request.problem.structure
-        self._a, self._part, self.dtype = a, structure.part, request.dtype
+        self._a, self.dtype = a, request.dtype
         self._precision = FP64 if structure.cheap else native(self.dtype)
         self._work = self._precision.work_dtype(self.dtype)
         self._warning: Warning | None = None
-        self._analyses: dict[bool, checks.ErrorAnalysis] = {}  # of A and of Aᵀ, once a report has needed them
+        self._analysis: checks.ErrorAnalysis | None = None  # that of the last report
         holds_more = structure.part != WHOLE and not request.problem.detects_structure
         if holds_more and request.check_finite:  # NaN in the part that is not read would not show in x
             require_finite(a, "a")
         self._system = lapack_system(a.astype(self._work, copy=False), structure, holds_more)
-        self.is_reliable = self._factor()
+        # A solver leaves an ill-conditioned matrix to its ladder, which raises the errors that SciPy would.
+        self.is_reliable = self._factor() and not (self._warning and request.problem.is_kept)
         self._seconds = {"factor": time.perf_counter() - began}
 
     def _factor(self) -> bool:
@@ -76,7 +77,7 @@ class SmallFactors:
             x, history = self._refine(x, b, transposed, limit, may_sample=settings.tol is None)
             if not history[-1] <= limit:
                 return None
-        elif not checks.is_in_safe_range(x, native(self.dtype)):
+        elif not (self._has_good_pivots and checks.is_in_safe_range(x, native(self.dtype))):
             return None
         if work != self.dtype:
             sizes = abs(x).max(axis=0)
@@ -118,36 +119,32 @@ class SmallFactors:
         return (refined if len(history) > 1 else x), history
 
     def _assess(self, x: Array, b: Array, transposed: bool, wants_estimates: bool) -> Accuracy:
-        if transposed not in self._analyses:
-            whole = self._part.complete(CPU.xp, self._a).astype(double(self.dtype), copy=False)
+        if self._analysis is None or self._analysis.transposed != transposed:
             system, n, work = self._system, len(b), self._work
-            self._analyses[transposed] = checks.ErrorAnalysis(
-                CPU.xp,
-                whole.T if transposed else whole,
-                transposed,
-                lambda: system.solve(np.eye(n, dtype=work), transposed),
+            a, size = (each.T if transposed else each for each in system.expand())
+            self._analysis = checks.ErrorAnalysis(
+                CPU.xp, a, size, transposed, lambda: system.solve(np.eye(n, dtype=work), transposed)
             )
-        analysis = self._analyses[transposed]
-        backward, forward = analysis.measure(b, x, self.dtype, wants_estimates)
-        return (
-            Accuracy(float(analysis.rcond), backward, forward)
-            if wants_estimates
-            else Accuracy.unestimated(backward)
-        )
+        backward, forward = self._analysis.measure(b, x, self.dtype, wants_estimates)
+        if not wants_estimates:
+            return Accuracy.unestimated(backward)
+        return Accuracy(float(self._analysis.rcond), backward, forward)
+
+    @cached_property
+    def _has_good_pivots(self) -> bool:
+        """Whether uneven scales cannot have misled the pivot search, which only a residual would show."""
+        has_pivots = self._system.method in ("lu", "banded")
+        return not has_pivots or self._rcond >= _HARMLESS_RCOND or self._system.is_evenly_scaled()
 
     def find_determinant(self) -> Determinant | None:
         """Return det A, unless the ladder's factors, which are equilibrated and in FP64, may do better."""
-        system = self._system
-        pivots_may_be_poor = system.method in ("lu", "banded") and self._rcond < _HARMLESS_RCOND
-        if self._precision is not FP64 or self._warning:
-            return None
-        return None if pivots_may_be_poor and not system.is_evenly_scaled() else system.determinant()
+        return self._system.determinant() if self._precision is FP64 and self._has_good_pivots else None
 
     @property
     def nbytes(self) -> int:
         """The memory that they hold beside `a`."""
         fields = (
-            field for owner in (self._system, *self._analyses.values()) for field in vars(owner).values()
+            field for owner in (self._system, self._analysis) if owner for field in vars(owner).values()
         )
         sizes = {field.ctypes.data: field.nbytes for field in fields if isinstance(field, np.ndarray)}
         return sum(size for address, size in sizes.items() if address != self._a.ctypes.data)

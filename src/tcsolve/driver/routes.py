@@ -1,28 +1,30 @@
 """Which code solves a call. Every threshold of that choice is here, with its reason.
 
-A call is *plain* if it sets none of `precision`, `refine`, `residual` and `tol`.
-The first row that fits is taken.
+`solve` and `lstsq` take the first row that fits. The rows of direct/ need a *plain* call, which is one that
+sets none of `precision`, `refine`, `residual` and `tol`, and a matrix that is not distributed.
 
-    A plain `solve` or `lstsq`, or a call below                       Code
-    ---------------------------------------------------------------   ---------------------------------
-    One host matrix, square, n ≤ 200                                  direct/single.py: LAPACK
-    The same up to n = 2048, unless the cost model prefers a lower    direct/single.py
-      precision or a GPU
-    One host matrix, `lstsq`, of at most 1 GiB: if m n ≤ 200², or     direct/lstsq.py: seminormal equations
-      min(m, n) ≤ 200, or the cost model prefers the matrix's own
-      precision (for these two, only if no GPU would be faster)
-    One square matrix on a GPU or with device="cuda", n ≤ 512         direct/batch.py, with gpu_batch.py:
-      (256 for a band), and b of at most 512² entries                   a batch of one
-    A square batch on a GPU, n ≤ 256 or diagonal                      direct/batch.py, with gpu_batch.py
-    A square batch on the host, n ≤ 128 or (tri)diagonal              direct/batch.py, with host_batch.py
-    Any other batch                                                   each matrix by itself, from the top
-    `factorize`, `lu_factor`, `cho_factor` of a square host matrix,   direct/single.py, whose factors
-      n ≤ 600: see `keeps_small_factors` for the options allowed        the `Solver` keeps
-    Any other `factorize`, `lu_factor` or `cho_factor`                driver/kept.py: a ladder that is kept
-    Everything else: large, not plain, or distributed                 driver/ladder.py
+    One square host matrix    n ≤ 200; or n ≤ 2048 if (1) and (2) hold           direct/single.py
+    `lstsq`, one host matrix  m n ≤ 200²; or at most 1 GiB if (2) holds,         direct/lstsq.py
+                              and also (1) or min(m, n) ≤ 200
+    One square GPU matrix     n ≤ 512, or 256 for a band; b ≤ 512² entries       direct/gpu_batch.py
+    A square batch on a GPU   n ≤ 256, or diagonal                               direct/gpu_batch.py
+    A square host batch       n ≤ 128, or diagonal or tridiagonal                direct/host_batch.py
+    Any other batch           each matrix is routed by itself                    driver/batches.py
+    Any other single matrix                                                      driver/ladder.py
 
-A `solve` that PyTorch or JAX differentiates is routed like `factorize`, for each of its matrices. Only
-where one of the three rows of direct/batch.py fits does that code run instead, anew for each derivative.
+    (1) The cost model prefers the data's own precision to a lower one.    (2) It prefers the CPU to a GPU.
+    With device="cuda", a host matrix counts as a GPU matrix.
+
+`factorize`, `lu_factor` and `cho_factor` make a `Solver`, on which `lu_solve` and `cho_solve` run too.
+
+    One square host matrix    n ≤ 600, unless the call sets `leaf`, a GPU,       direct/single.py
+                              `residual`, a `refine` other than "none", or a
+                              `precision` other than "fp64" for FP64 data
+    Any other matrix                                                             driver/kept.py, a ladder
+
+A `solve` that PyTorch or JAX differentiates keeps a `Solver` for each matrix, as in the second table.
+The exceptions are the two batch rows and the one small GPU matrix of the first table: those run anew for
+each derivative.
 
 The code in direct/ uses classical refinement (refinement/classical.py). It never refuses a system: it
 hands whatever it doubts to the ladder, which equilibrates, refines by GMRES (refinement/loop.py), and
@@ -150,7 +152,7 @@ def solve_together(a: Array, b: Array, request: Request) -> BatchSolution | None
     else:
         is_small = n <= _LARGEST_BATCHED_ON_HOST or structure.kind == "banded"
     is_small = is_small or structure.kind == "diagonal"
-    if count == 1:  # a derivative's
+    if count == 1:  # only a derivative comes here with one matrix
         is_small = device.is_gpu and _is_small_alone(structure, b)
     return _prepare_batch(device, a, request).solve(a, b) if is_small and request.settings.plain else None
 
