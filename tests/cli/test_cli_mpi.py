@@ -161,7 +161,7 @@ def test_an_interrupt_ends_a_batch_in_the_middle_of_long_jobs(shell, victims, ha
 
 def test_an_idle_rank_of_a_batch_sleeps(shell):
     shell.write_jobs([shell.system()])
-    code = """import time, unittest.mock as mock, tcsolve.cli
+    code = """import os, time, unittest.mock as mock, tcsolve.cli
 from tcsolve.cli import batch
 work = batch._work
 def slowly(plan, ranks, *rest):
@@ -174,7 +174,7 @@ batch._work = slowly
 try:
     tcsolve.cli.main()
 finally:
-    print("naps", getattr(time.sleep, "call_count", 0))"""
+    os.write(1, b"naps %d;" % getattr(time.sleep, "call_count", 0))  # in one piece, beside the other rank"""
     out, _ = shell.run(*BATCH, ranks=2, program=(sys.executable, "-c", code))
     assert max(map(int, re.findall(r"naps (\d+)", out))) > 10
 
