@@ -90,15 +90,14 @@ def _draw_legend(ax: Axes, keys: list[Any], is_fixed: bool) -> None:
     if len(keys) > most:
         keys[most - 1 :] = [key(f"and {len(keys) - most + 1} more")]
     labels = [wrapped(ax, handle.get_label(), 0.4) for handle in keys]
-    size, below_label = 0.86 * font_size(ax), shifted(ax, ax.transAxes, 0, -3.2 * font_size(ax))
+    depth = (ax.bbox.y0 - (ax.xaxis.get_tightbbox() or ax.bbox).y0) * 72 / ax.figure.dpi  # of the x labels
+    size, below_label = 0.86 * font_size(ax), shifted(ax, ax.transAxes, 0, -depth - 0.4 * font_size(ax))
     place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below_label}
     options: dict[str, Any] = {"fontsize": size, "frameon": False, **place, **_SPACING}
     for rows in range(1, len(keys) + 1):
         legend = ax.legend(keys, labels, ncols=math.ceil(len(keys) / rows), **options)
         if (box := legend.get_window_extent()).width * 72 / ax.figure.dpi <= width_of(ax):
             break
-    if (
-        is_fixed and not earlier
-    ):  # no engine will make room, so the axes give up some height, as for a colorbar
+    if is_fixed and not earlier:  # no engine will make room, so the axes shrink, as for a colorbar
         share = min(0.5, (box.height + size * ax.figure.dpi / 72) / ax.bbox.height)
         ax.set_position(ax.get_position().shrunk(1, 1 - share).anchored("N", container=ax.get_position()))
