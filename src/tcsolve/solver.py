@@ -115,6 +115,11 @@ class Solver:
             self._ladder = KeptLadder(self._matrix, self._request, "borrow")
         return self._ladder
 
+    def _get_unrefined(self) -> Request:
+        if self._unrefined is None:
+            self._unrefined = self._request._replace(settings=replace(self._request.settings, refine="none"))
+        return self._unrefined
+
     def _get_matrix(self) -> Matrix | None:
         return self._ladder.matrix if self._ladder else self._matrix
 
@@ -206,13 +211,9 @@ class Solver:
             is_usual = type(b) is np.ndarray and b.dtype == self.dtype and b.ndim in (1, 2) and b.size
             if not (self._small and is_usual and len(b) == self.shape[0] and trans in _TRANS):
                 return None
-            request = self._request
-            if refine == "none":
-                if self._unrefined is None:
-                    self._unrefined = request._replace(settings=replace(request.settings, refine="none"))
-                request = self._unrefined
-            elif refine is not None:
+            if refine not in (None, "none"):
                 return None
+            request = self._get_unrefined() if refine else self._request
             if trans != "N":
                 request = request._replace(trans=trans)
             with np.errstate(all="ignore"):
@@ -292,8 +293,7 @@ class Solver:
         with self._comm.guard(), self._turn("a preconditioner", vector=b, trans=trans):
             columns, dtype = b.reshape(len(b), -1), result_dtype(self.dtype, b.dtype)
             if self._small:
-                settings = replace(self._request.settings, refine="none")
-                request = self._request._replace(settings=settings, dtype=dtype, trans=trans)
+                request = self._get_unrefined()._replace(dtype=dtype, trans=trans)
                 if solution := solve_kept(self._small, columns, request):
                     return solution.x.T.astype(dtype, copy=False).reshape(b.shape)
             if (ladder := self._get_ladder()) and not ladder.factorization:

@@ -10,6 +10,7 @@ import scipy.linalg
 from tcsolve.arrays import Array
 from tcsolve.device import CPU
 from tcsolve.device.cpu.fortran import PREFIX, blas, lapack
+from tcsolve.device.layout import is_row_major
 from tcsolve.factors.determinant import Determinant, signs_of_swaps
 from tcsolve.factors.structured import Band, band_product, diagonals
 from tcsolve.matrix.structure import StoredPart, Structure
@@ -21,7 +22,7 @@ _SERIAL_ENTRIES = 4096  # up to here NumPy's BLAS starts no threads, which would
 def _product(a: Array, x: Array) -> Array:
     if a.size <= _SERIAL_ENTRIES:
         return a @ x
-    flip = a.strides[0] > a.strides[1]
+    flip = is_row_major(a)
     if x.shape[1] == 1:
         return blas("gemv", a.dtype.char)(1, a.T if flip else a, x[:, 0], trans=flip)[:, None]
     return blas("gemm", a.dtype.char)(1, a.T if flip else a, x, trans_a=flip)
@@ -38,7 +39,7 @@ class LapackSystem(ABC):
         self.in_fp64 = a.astype(double(a.dtype), copy=False)
         self.size = abs(self.in_fp64)
         self.norm = self.size.sum(axis=0).max()  # ‖A‖₁
-        self._flip = a.strides[0] > a.strides[1]  # whether it is row-major
+        self._flip = is_row_major(a)
         self._stored = a.T if self._flip else a
         self._which_norm = "I" if self._flip else "1"
 

@@ -144,17 +144,20 @@ def solve_together(a: Array, b: Array, request: Request) -> BatchSolution | None
     if request.problem.is_least_squares:
         return None
     device = choose_device(device_of(a), request.settings, None, native(request.dtype))
+    count, n, k = b.shape
+    # Only a derivative comes here with one matrix. On the host, that has a solver.
+    if not request.settings.plain or (count == 1 and not device.is_gpu):
+        return None
     if request.problem.detects_structure:
         request = request.with_structure(detect_shared(a))
-    structure, (count, n, k) = request.problem.structure, b.shape
-    if device.is_gpu:
-        is_small = n <= _LARGEST_BATCHED_ON_GPU and n * (n + k) <= ENTRIES
+    structure = request.problem.structure
+    if count == 1:
+        is_small = _is_small_alone(structure, b)
+    elif device.is_gpu:
+        is_small = structure.kind == "diagonal" or (n <= _LARGEST_BATCHED_ON_GPU and n * (n + k) <= ENTRIES)
     else:
-        is_small = n <= _LARGEST_BATCHED_ON_HOST or structure.kind == "banded"
-    is_small = is_small or structure.kind == "diagonal"
-    if count == 1:  # only a derivative comes here with one matrix
-        is_small = device.is_gpu and _is_small_alone(structure, b)
-    return _prepare_batch(device, a, request).solve(a, b) if is_small and request.settings.plain else None
+        is_small = structure.kind in ("diagonal", "banded") or n <= _LARGEST_BATCHED_ON_HOST
+    return _prepare_batch(device, a, request).solve(a, b) if is_small else None
 
 
 def _prepare_batch(device: Device, a: Array, request: Request) -> BatchSolver:
