@@ -138,3 +138,15 @@ def test_reports_add_one_inverse_to_a_small_solver(dtype, copies):
     for trans in "NTN":
         assert_contract(a.T if trans == "T" else a, solver.solve_with_report(b, trans)[0], b)
     assert solver.nbytes / a.nbytes == pytest.approx(copies, abs=0.1)
+
+
+def test_a_batch_of_large_diagonal_matrices_is_divided(xp):
+    diagonals, b = 2 + np.cos(np.arange(1200.0)).reshape(2, 600), normal(600)
+    x = tcsolve.solve(xp.asarray(diagonals[:, None] * np.eye(600)), b, assume_a="diagonal")
+    assert host(x) == pytest.approx(b / diagonals, rel=1e-15)
+
+
+def test_one_triangle_of_a_large_indefinite_matrix_is_enough(xp):
+    a, b = normal(520, 520) / 50 - 3 * np.eye(520), normal(520)
+    x = tcsolve.solve(xp.asarray(a), b, assume_a="sym", precision="fp16")
+    assert_contract(np.triu(a) + np.triu(a, 1).T, x, b)
