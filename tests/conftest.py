@@ -30,6 +30,15 @@ def cupy():
 
 
 @pytest.fixture
+def limit(cupy):
+    """Give CuPy's pool so many more bytes and no more."""
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    yield lambda size: pool.set_limit(pool.total_bytes() + int(size))
+    pool.set_limit(0)
+
+
+@pytest.fixture
 def xp(device):
     return np if device == "cpu" else pytest.importorskip("cupy")
 

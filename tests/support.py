@@ -67,6 +67,18 @@ def spectrum(*arguments, **options):
     return nudged(gallery.spectrum(*arguments, seed=SEED, **options))
 
 
+class Tabulated:
+    """A formula that looks its entries up, and counts them. It insists on indices of the library `xp`."""
+
+    def __init__(self, a, xp=np):
+        self.a, self.xp, self.entries = xp.asarray(a), xp, 0
+
+    def __call__(self, rows, columns):
+        assert type(rows) is type(columns) is self.xp.ndarray
+        self.entries += len(rows) * len(columns)
+        return self.xp.asarray(self.a)[rows[:, None], columns]
+
+
 def omega(a, x, b):
     """The contract's backward error, in the widest floating type there is."""
     a, x, b = (host(v) for v in (a, x, b))

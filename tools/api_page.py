@@ -18,6 +18,7 @@ What this page lists is the public interface. Every other module is private.
 `make api` writes the page from the docstrings."""
 SECTIONS = {
     "Solving": "solve solve_with_report lstsq lstsq_with_report",
+    "Matrices that are formulas": "from_function",
     "Reusing factors": "factorize load Solver lu_factor lu_solve cho_factor cho_solve",
     "Reports": "Report Attempt Status",
     "Errors and warnings": "SingularMatrixError NotPositiveDefiniteError ConvergenceError "

@@ -15,7 +15,7 @@ from tcsolve.device.profile import Profile
 from tcsolve.driver.strategy import choose_blocking
 from tcsolve.factors.lu import LU
 from tcsolve.factors.method import PhaseTimer
-from tcsolve.factors.windowed import factor_in_windows
+from tcsolve.factors.right_looking import factor_in_windows
 from tcsolve.matrix.dense import Matrix
 from tcsolve.options import Settings
 from tcsolve.precision import FP16

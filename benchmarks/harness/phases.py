@@ -13,8 +13,8 @@ PHASES = SCAN, PANEL, BLOCK_ROW, UPDATE, PREPARE, REFINE = (
 _RULES = {
     REFINE: r"/refinement/|/steps\.py:(refine|verify)$",
     PANEL: r":\S*factor_(panel|top)$",
-    BLOCK_ROW: r":\S*(finish_block_row|_Steps\.divide)$",
-    UPDATE: r"/(blocked|windowed)\.py:",
+    BLOCK_ROW: r":\S*(finish_block_row|_RightLooking\.divide)$",
+    UPDATE: r"/(blocked|windowed|right_looking)\.py:",
     PREPARE: r":\w*Factors\.",
     SCAN: r"/(scaling|survey)\.py:",
 }

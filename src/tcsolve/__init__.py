@@ -7,6 +7,7 @@ the public interface. Every other module is private.
 import sys
 
 from tcsolve import gallery, mpi, plots
+from tcsolve.api.formulas import from_function
 from tcsolve.api.gradients.graph_breaks import break_graphs_at
 from tcsolve.api.pairs import Factored, cho_factor, cho_solve, lu_factor, lu_solve
 from tcsolve.api.pickles import register_earlier_names
@@ -37,6 +38,7 @@ __all__ = [
     "cho_factor",
     "cho_solve",
     "factorize",
+    "from_function",
     "gallery",
     "load",
     "lstsq",

@@ -10,9 +10,8 @@ Each function returns a new C-ordered array of order `n`, and takes these argume
 For large `n`, building a matrix is cheaper than factoring it, and needs little workspace.
 """
 
-import cmath
 import math
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +19,7 @@ from numpy.typing import DTypeLike
 from tcsolve.arrays import Array
 from tcsolve.options import require_count, require_one_of
 from tcsolve.studies.assembly import Assembly, diagonal, require_real
+from tcsolve.studies.boundary_elements import default_wavenumber, scattering, sphere, squared_distances
 from tcsolve.studies.randomness import Unitary, normal_rows
 
 __all__ = [
@@ -158,7 +158,7 @@ def gaussian_process(
     points = job.device.to_device(job.rng.random((dimensions, n)) / length)
 
     def rows(i: Array) -> Array:
-        a = job.xp.exp(-0.5 * _squared_distances(points, i))
+        a = job.xp.exp(-0.5 * squared_distances(points[:, i], points))
         a[diagonal(i)] = 1 + nugget
         return a
 
@@ -186,30 +186,9 @@ def helmholtz(
     job = Assembly(n, dtype, 0, device)
     if not job.is_complex:
         raise ValueError(f"a Helmholtz matrix is complex, so dtype cannot be {job.dtype}")
-    k = 2 * math.pi / (8 * math.sqrt(4 * math.pi / n)) if wavenumber is None else wavenumber
-    require_real("wavenumber", k, 1e-6)
-    z = 1 - (2 * np.arange(n) + 1) / n
-    angle = np.arange(n) * math.pi * (3 - math.sqrt(5))  # multiples of the golden angle
-    ring = np.sqrt(1 - z * z) * np.exp(1j * angle)
-    points = job.device.to_device(np.stack([ring.real, ring.imag, z]))
-    # On the unit sphere the kernel depends only on the chord length r.
-    # The kernel is singular at r = 0, so a diagonal entry is the exact integral over a spherical cap.
-    radius = 2 / math.sqrt(n)
-    rim = cmath.exp(1j * k * radius)
-    self_term = 0.5 + radius * rim / 4 - (rim - 1) * (1 + 1 / (1j * k)) / 2
-
-    def rows(i: Array) -> Array:
-        r = job.xp.sqrt(_squared_distances(points, i))
-        r[diagonal(i)] = 1
-        a: Array = job.xp.exp(1j * k * r) * (1j * k * (r - 2) - 1) / (2 * n * r)
-        a[diagonal(i)] = self_term
-        return a
-
-    return job.build(rows)
-
-
-def _squared_distances(points: Array, i: Array) -> Array:
-    return cast(Array, sum((axis[i][:, None] - axis) ** 2 for axis in points))
+    require_real("wavenumber", k := default_wavenumber(n) if wavenumber is None else wavenumber, 1e-6)
+    f, columns = scattering(job.device.to_device(sphere(n)), k), job.xp.arange(n)
+    return job.build(lambda i: f(i, columns))
 
 
 def badly_scaled(

@@ -118,6 +118,13 @@ def require_count(name: str, value: object) -> None:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
+def require_pair(name: str, value: Any, least: int) -> tuple[int, int]:
+    sizes = np.asarray(value, object)
+    if sizes.shape != (2,) or not all(isinstance(v, int | np.integer) and v >= least for v in sizes):
+        raise ValueError(f"{name} must be two integers of at least {least}, not {value!r}")
+    return int(sizes[0]), int(sizes[1])
+
+
 def require_atol(atol: object) -> None:
     if not (atol is None or (isinstance(atol, numbers.Real) and 0 <= float(atol) <= np.inf)):
         raise ValueError(f"atol must be None or a number that is not negative, not {atol!r}")

@@ -17,7 +17,7 @@ from tcsolve.device import CPU, device_of, load_cupy
 from tcsolve.direct.single import SmallFactors
 from tcsolve.driver.agreement import agree_on_problem
 from tcsolve.driver.determinant import find_determinant
-from tcsolve.driver.dispatch import Answer, answer, answer_if_small, unwrap_operand, unwrap_to_keep
+from tcsolve.driver.dispatch import Answer, answer, answer_if_small, resolve, unwrap_operand, unwrap_to_keep
 from tcsolve.driver.groups import answer_in_groups
 from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.placement import Handover, Keep
@@ -31,6 +31,7 @@ from tcsolve.io.saved.whole import LayOut, read_matrix, replacing_on_root, write
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import identify
+from tcsolve.matrix.formula import never_stored
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype
@@ -91,7 +92,7 @@ class Solver:
         self._declared = request
         if a.comm.size > 1:
             request = agree_on_problem(a, request)
-        elif is_kept:
+        elif is_kept and not a.formula:
             request = detect_structure(a.local, request)
         self._small: SmallFactors | None = None
         self._ladder: KeptLadder | None = None
@@ -186,7 +187,7 @@ class Solver:
         Returns
         -------
         array
-            x, of the same kind and on the same device as the matrix was.
+            x, of the same kind and on the same device as the matrix was; for a formula, as `b` is.
         """
         if x0 is tol is maxiter is None and (x := self._solve_usual(b, trans, refine)) is not None:
             return x
@@ -235,7 +236,7 @@ class Solver:
         with self._comm.guard(), ExitStack() as held:
             require_one_of("trans", trans, _TRANS)
             # An operand may be lazy, and still be waiting for this very solver in another thread.
-            b = unwrap_operand(b, "b", self._comm)
+            given, b = b, unwrap_operand(b, "b", self._comm)
             x0 = None if x0 is None else unwrap_operand(x0, "x0", self._comm)
             held.enter_context(self._lock)
             settings = override(self._request.settings, options)
@@ -262,7 +263,7 @@ class Solver:
                     if isinstance(b, Matrix):
                         found = answer_in_groups(a, b, x0, shape, request)
                     else:
-                        found = answer(a, b, layout, request._replace(x0=x0), self._restore)
+                        found = answer(a, b, layout, request._replace(x0=x0), resolve(self._restore, given))
         warn_caller(found.warning)
         return found
 
@@ -368,7 +369,10 @@ class Solver:
             until the next update.
         """
         with self._comm.guard(), ExitStack() as held:
-            matrix, restore, keep = unwrap_to_keep(a, "borrow" if self._may_borrow else "copy")
+            keep: Keep = "borrow" if self._may_borrow else "copy"
+            with self._lock:
+                settings = self._declared.settings
+            matrix, restore, keep = unwrap_to_keep(a, keep, settings)
             held.enter_context(self._turn("update"))
             stored_maxima = self._check_successor(matrix)
             declared, earlier, handover = self._declared, None, Handover(stored_maxima)
@@ -398,7 +402,7 @@ class Solver:
         if not (self._declared.check_finite and min(a.shape)):
             return None
         with a.device.active():
-            stored_maxima = a.scan()
+            stored_maxima = (a.completed(self._declared.problem.structure.part) if a.formula else a).scan()
         if not all(self._comm.allgather(bool(np.isfinite(stored_maxima).all()))):
             if any(self._comm.allgather((old := self._get_matrix()) and old.overlaps(a))):
                 self._release(_EMPTIED)  # a borrowed matrix was changed in place
@@ -417,6 +421,8 @@ class Solver:
         ------
         OSError
             If it cannot be written. An earlier file of that name is then unchanged.
+        TypeError
+            If the matrix is a formula.
         """
         with self._comm.guard(), self._turn("save", path=os.fspath(path)):  # noqa: SIM117
             with replacing_on_root(Path(path), self._comm) as stream:
@@ -426,6 +432,8 @@ class Solver:
         """Small factors are not written: they are made again on loading, with the same bits."""
         a = self._get_matrix()
         assert a is not None
+        if a.formula:
+            raise never_stored("its solver cannot be saved: every solve needs f, which a file cannot hold")
         write_solver(stream, a, self._declared, None if self._small else self._ladder, self._home.is_gpu)
 
     def __getstate__(self) -> tuple[bytes, Any]:

@@ -164,15 +164,6 @@ tcsolve.solve(1, 1, device="cuda")"""
     assert "DeviceUnavailableError: no CUDA device" in result.stderr
 
 
-@pytest.fixture
-def limit(cupy):
-    """Give CuPy's pool so many more bytes and no more."""
-    pool = cupy.get_default_memory_pool()
-    pool.free_all_blocks()
-    yield lambda size: pool.set_limit(pool.total_bytes() + int(size))
-    pool.set_limit(0)
-
-
 N = 1024
 
 

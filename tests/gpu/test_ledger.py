@@ -93,10 +93,11 @@ def dry_factors(method, precision, n, **settings):
         pytest.skip("needs GPUSIM_MEMORY=12 or more")
     with gpusim.ledger(dry=True) as ledger:
         work = Matrix.single(device.empty((n, n), np.float32, 64), device)
-        chosen = choose_blocking(method, work, precision, Settings(), replace(device.profile, **settings))
+        profile = replace(device.profile, **settings)
+        chosen = choose_blocking(method, work, precision, Settings(), profile, may_compact=False)
         work = Matrix.single(work.local, device, chosen.blocking.block)
         given = Mock(return_value=work)
-        chosen.factor(Mock(matrix=work, stored_by_rows=True, take_draft=given, rounded=given), PhaseTimer())
+        chosen.factor(Mock(matrix=work, take_draft=given, rounded=given), PhaseTimer())
     del work, given
     gc.collect()  # a mock is a cycle
     device.xp.get_default_memory_pool().free_all_blocks()

@@ -16,8 +16,8 @@ from tcsolve.factors import method as methods
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU, UnpivotedLU
 from tcsolve.factors.method import Blocking, PhaseTimer
+from tcsolve.factors.right_looking import factor_in_windows
 from tcsolve.factors.scaling import Scaled, Scales
-from tcsolve.factors.windowed import factor_in_windows
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP16, PRECISIONS
 from tcsolve.refinement import backward_error

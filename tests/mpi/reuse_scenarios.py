@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from scenarios import grids, main, same_everywhere
-from support import LADDER, assert_contract, geometric, host, normal, relative_error, wilkinson
+from support import LADDER, Tabulated, assert_contract, geometric, host, normal, relative_error, wilkinson
 
 import tcsolve
 from tcsolve import mpi
@@ -54,6 +54,42 @@ def reuse(comm, device):
     assert_contract(a.T, tcsolve.lu_solve(factors, b, trans=1), b)
     with pytest.raises(ValueError, match="trans must be"):
         tcsolve.lu_solve(factors, b, trans=5 * comm.rank)
+
+
+def formulas(comm, device):
+    xp, b = named(device).xp, normal(45)
+    general, definite = normal(45, 45, dtype=complex), geometric(45, 30, dtype=complex, hermitian=True)
+
+    def formula(a, grid=None, block=8, f=None):
+        return mpi.from_function(f or Tabulated(a, xp), a.shape, comm, a.dtype, grid, block, store=False)
+
+    for grid in grids(comm):
+        x = tcsolve.solve(spread := formula(general, grid), b, precision="fp16", device=device)
+        assert_contract(general, same_everywhere(comm, x), b)
+        assert relative_error(spread @ b, general @ b) < 1e-14
+        upper = np.where(np.triu(np.ones((45, 45))), definite, np.nan)
+        solver = tcsolve.factorize(formula(upper, grid), assume_a="pos", precision=LADDER, device=device)
+        assert_contract(definite, solver.solve(b), b)
+    solver.update(formula(2 * upper, block=64))  # one rank has all of it
+    assert_contract(2 * definite, solver.solve(b), b)
+
+    with shared_path(comm) as path:
+        calls = [
+            lambda: solver.save(path),
+            lambda: mpi.save(path.with_suffix(".npy"), spread),
+            lambda: tcsolve.solve(spread, spread),
+            lambda: spread.local,
+        ]
+        for call in calls:
+            with pytest.raises(TypeError, match="never stored"):
+                call()
+    f = Tabulated(general, xp)
+    solver = tcsolve.factorize(formula(general, f=f), device=device)
+    f.a = f.a * (1 + (comm.rank == 1))
+    with pytest.raises(ValueError, match="different values the second time"):
+        solver.solve(b)
+    with pytest.raises(ZeroDivisionError):
+        tcsolve.solve(formula(general, f=lambda i, j: f(i, j) * (1 / (comm.rank - 1))), b, device=device)
 
 
 def updates(comm, device):

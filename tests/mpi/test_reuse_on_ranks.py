@@ -10,13 +10,13 @@ SCRIPT = "reuse_scenarios.py"
 
 def test_two_ranks():
     saving = "saving", "saving_fails_on_every_rank", "no_pickle_grows_with_the_matrix"
-    launch(2, "cpu", "reuse", "updates", "determinants", *saving, script=SCRIPT)
+    launch(2, "cpu", "reuse", "formulas", "updates", "determinants", *saving, script=SCRIPT)
 
 
 def test_four_ranks():
-    launch(4, "cpu", "determinants", "saving", "no_rank_holds_more_than_its_share", script=SCRIPT)
+    launch(4, "cpu", "formulas", "determinants", "saving", "no_rank_holds_more_than_its_share", script=SCRIPT)
 
 
 @pytest.mark.gpu
 def test_two_gpus():
-    launch(2, "cuda", "updates", "determinants", "saving", script=SCRIPT, **first_gpus(2))
+    launch(2, "cuda", "formulas", "updates", "determinants", "saving", script=SCRIPT, **first_gpus(2))

@@ -11,10 +11,11 @@ from tcsolve.driver.dispatch import guard_of, unwrap_matrix, unwrap_operand
 from tcsolve.errors import LinAlgWarning, SingularMatrixError, warn_caller
 from tcsolve.matrix.comm import SOLO
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
 from tcsolve.matrix.inputs.validation import result_dtype
-from tcsolve.options import Options
+from tcsolve.options import Options, parse
 from tcsolve.solver import LogDeterminant, Solver
 
 _TRANS: tuple[Trans, ...] = "N", "T", "C"
@@ -95,7 +96,7 @@ def cho_solve(c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite:
 def _factor(a: Any, lower: bool, check_finite: bool, assume_a: str | None, options: Options) -> Any:
     result: Factored | FactoredBatch
     with guard_of(a):
-        matrix, restore = unwrap_matrix(a)
+        matrix, restore = unwrap_matrix(a, parse(options))
         if not isinstance(matrix, Matrix) and matrix.ndim < 2:
             matrix = matrix.reshape(1, -1)
         if matrix.shape[-2] != matrix.shape[-1]:
@@ -162,8 +163,8 @@ class Factored(_NoArrays):
     def solve(self, b: Any, trans: Trans, check_finite: bool) -> Any:
         if (x := self._solver._solve_usual(b, trans)) is not None:
             return x
-        if self._comm is SOLO:  # a distributed b is refused even on one rank, as `solve` refuses it
-            b = unwrap_operand(b, "b", None)
+        if self._comm is SOLO and isinstance(b, DistributedMatrix):  # even on one rank, as `solve` does
+            distributed_operand(b, "b", None)
         return self._solver._solve(b, trans, False, check_finite=check_finite).x
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:

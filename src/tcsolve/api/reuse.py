@@ -39,7 +39,7 @@ def factorize(
     Parameters
     ----------
     a : (M, N) array_like or DistributedMatrix
-        The matrix. Refinement needs it, so the solver keeps a copy.
+        The matrix. Refinement needs it, so the solver keeps a copy, unless it is a formula.
     overwrite_a : bool
         Keep a reference in place of that copy. `a` must then stay unchanged while the solver is used,
         or be passed to `Solver.update` after each change.
@@ -80,7 +80,7 @@ def unfactored(
         if solves is not None:
             require_count("solves", solves)
             solves = int(solves)
-        matrix, restore, keep = unwrap_to_keep(a, "borrow" if overwrite_a else "copy")
+        matrix, restore, keep = unwrap_to_keep(a, "borrow" if overwrite_a else "copy", settings)
         is_square = matrix.shape[0] == matrix.shape[1]
         if not is_square and assume_a not in (None, "general", "gen"):
             raise ValueError(f"assume_a={assume_a!r} needs a square matrix, but a has shape {matrix.shape}")

@@ -8,17 +8,18 @@ import numpy as np
 
 from tcsolve.api.gradients import Arguments, find_framework
 from tcsolve.arrays import Array
-from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, unwrap_matrix, unwrap_operand
+from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, resolve, unwrap_matrix, unwrap_operand
 from tcsolve.driver.routes import defers_check_of_b
 from tcsolve.errors import warn_caller
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.formula import like_b
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
-from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype, unwrap
+from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype
 from tcsolve.matrix.request import Request, ScipyCall
 from tcsolve.matrix.structure import Problem, declared
-from tcsolve.options import Options, parse, require_one_of
+from tcsolve.options import Options, Settings, parse, require_one_of
 from tcsolve.report import Report
 from tcsolve.solver import Solver
 
@@ -46,7 +47,7 @@ def solve(
     Parameters
     ----------
     a : (..., N, N) array_like or DistributedMatrix
-        A NumPy, CuPy, PyTorch or JAX array, or anything that NumPy converts.
+        A NumPy, CuPy, PyTorch or JAX array, anything that NumPy converts, or what `from_function` returns.
     b : (N,) or (..., N, K) array_like or DistributedMatrix
         The right-hand sides. It is moved to wherever it is needed, and may be distributed if `a` is.
     lower : bool
@@ -95,7 +96,8 @@ def solve(
     -------
     array
         x, of the same kind and on the same device as `a`; or as `b`, if that alone is PyTorch's or JAX's
-        and `a` is not distributed. For a distributed `b` it is distributed, with `b`'s grid and blocks.
+        and `a` is not distributed, or if `a` is a formula. For a distributed `b` it is distributed,
+        with `b`'s grid and blocks.
 
     Raises
     ------
@@ -239,7 +241,7 @@ def _solve(
 ) -> Answer:
     with guard_of(a):
         settings, structure = parse(options), declared(assume_a, lower)
-        matrix, b, restore = _unwrap_system(a, b)
+        matrix, b, restore = _unwrap_system(a, b, settings)
         if not isinstance(matrix, Matrix) and matrix.ndim < 2:
             matrix = matrix.reshape(1, -1)
         if matrix.shape[-2] != matrix.shape[-1]:
@@ -267,7 +269,7 @@ def _lstsq(
     with guard_of(a):
         require_one_of("lapack_driver", driver, (None, "gelsd", "gelsy", "gelss"))
         settings, cond = parse(options), _cutoff(cond)
-        matrix, b, restore = _unwrap_system(a, b)
+        matrix, b, restore = _unwrap_system(a, b, settings)
         if len(shape := matrix.shape) < 2:
             raise ValueError(f"a must be a matrix or a batch of them, but it has shape {shape}")
         if isinstance(matrix, Matrix) and len(b.shape) > 2:
@@ -281,10 +283,11 @@ def _lstsq(
         return found, beside_x(found.solutions, shape, b.shape, request, restore)
 
 
-def _unwrap_system(a: Any, b: Any) -> tuple[Matrix | Array, Matrix | Array, Restore]:
-    matrix, restore = unwrap_matrix(a)
+def _unwrap_system(a: Any, b: Any, settings: Settings) -> tuple[Matrix | Array, Matrix | Array, Restore]:
+    matrix, restore = unwrap_matrix(a, settings)
     if follows_b(a, b) and not isinstance(matrix, Matrix):
-        restore = unwrap(b, "b")[1]
+        restore = like_b
+    restore = resolve(restore, b)
     return matrix, unwrap_operand(b, "b", matrix.comm if isinstance(matrix, Matrix) else None), restore
 
 

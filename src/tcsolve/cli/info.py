@@ -22,12 +22,14 @@ def run_info() -> None:
     table = Table(
         "device", "name", "free memory", "formats", "emulated", box=box.SIMPLE_HEAD, show_edge=False
     )
-    for heading in ("largest n", "streamed"):
+    for heading in ("largest n", "streamed", "formula"):
         table.add_column(heading, justify="right")
     devices = survey()
     for device in devices:
         formats = (" ".join(names) or "-" for names in (device.formats, device.emulated))
-        sizes = (str(n or "-") for n in (device.largest_resident, device.largest_streamed))
+        sizes = (
+            str(n or "-") for n in (device.largest_resident, device.largest_streamed, device.largest_formula)
+        )
         table.add_row(device.name, device.label, decimal(device.free_bytes), *formats, *sizes)
     show(table)
     show()

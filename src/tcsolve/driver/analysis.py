@@ -13,7 +13,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device import device_of
 from tcsolve.device.cuda import launch
-from tcsolve.device.layout import is_row_major, spans, strips
+from tcsolve.device.layout import spans, strips
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import SAMPLE, Scaled, blank_work, exponents_for, is_sampled, row_exponents
@@ -94,8 +94,8 @@ def analyse(a: Matrix, edges: Edges | None, found: Findings, is_declared_positiv
 
 
 def prove_hermitian(a: Matrix) -> bool:
-    """Return whether A is known to equal Aᴴ to the last bit. On a grid, that is not found out."""
-    if a.part != WHOLE or a.comm.size > 1:
+    """Return whether A is known to equal Aᴴ to the last bit. Of a grid or a formula, it is not asked."""
+    if a.part != WHOLE or a.comm.size > 1 or a.formula:
         return _is_mirrored(a)
     with device_of(a.local).active():
         tiles = [(i, j) for i in spans(0, len(a.local), _STRIP) for j in spans(0, i.stop, _STRIP)]
@@ -106,6 +106,8 @@ def prove_triangular(a: Matrix) -> bool:
     """Return whether A is known to be zero on one side of its diagonal."""
     if a.part.mirror or 0 in (a.part.below, a.part.above):
         return not a.part.mirror
+    if a.formula:
+        return False
     home, below, above = device_of(a.local), False, False
     with home.active():
         rows, columns = (home.to_device(axis.indices()) for axis in (a.rows, a.columns))
@@ -152,7 +154,9 @@ class Draft(NamedTuple):
 
 def plan_survey(a: Matrix, edges: Edges | None, method: Method) -> Plan | None:
     """Return the likely scales, if the first factorization will take a draft that one pass can make."""
-    if not (edges and method.blocking.own_leaf and is_sampled(a)):
+    if edges and a.formula:
+        return Plan(None, draw_test_vectors(edges.diagonal.real) if edges.may_be_positive else None)
+    if not (edges and method.blocking.own_leaf and is_sampled(a)) or method.blocking.is_compact:
         return None
     if edges.may_be_positive:
         return Plan(exponents_for(edges.diagonal.real) // 2, draw_test_vectors(edges.diagonal.real))
@@ -162,12 +166,23 @@ def plan_survey(a: Matrix, edges: Edges | None, method: Method) -> Plan | None:
     if not np.ptp(sample):
         return Plan(np.full(a.shape[0], sample[0]))
     # A row can find its own scale unless it arrives from the host in pieces.
-    return Plan(None) if is_row_major(a.local) or device_of(a.local) is a.device else None
+    return Plan(None) if a.is_by_rows or device_of(a.local) is a.device else None
 
 
-def survey(a: Matrix, plan: Plan, into: Array | None) -> tuple[Findings, Draft]:
+def _survey_formula(a: Matrix, plan: Plan) -> Findings:
+    """Every pass computes all of A, so the first finds whatever `analyse` may ask."""
+    device, ones = a.device, np.ones((1, a.shape[0]))
+    x = ones if plan.test_vectors is None else np.vstack([ones, plan.test_vectors])
+    maxima = device.xp.zeros(len(a.local))
+    images, sums = a.multiply(device.to_device(x.astype(double(a.dtype))), True, maxima)
+    return Findings(device.to_host(maxima), device.to_host(sums[0]), images[1:])
+
+
+def survey(a: Matrix, plan: Plan, into: Array | None) -> tuple[Findings, Draft | None]:
     """Read all that is stored of A. The entries of a host array are kept in `into`."""
-    device, n, by_rows = a.device, a.shape[0], is_row_major(a.local)
+    device, n, by_rows = a.device, a.shape[0], a.is_by_rows
+    if a.formula:
+        return _survey_formula(a, plan), None
     is_for_cholesky = plan.test_vectors is not None
     # The draft has A's memory order. It is that of Aᴴ if LU gets rows so, or Cholesky a lower triangle.
     work = blank_work(a, FP32, 1, by_rows).local

@@ -15,6 +15,7 @@ _OF_MAXITER = 0.7  # a format is tried only if it is expected to need at most th
 # FP16 factors need at most about 5 + 1.5 w^0.4 iterations, for columns of L of weight w (narrowing.py).
 _LEAST_ITERATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
 _GAUSSIAN_WEIGHT = 0.07  # times the order
+_EVALUATION = 160  # bytes that a formula is taken to move for an entry: ten operations on arrays
 _SET_UP = 3  # the calls before and after our kernels take as long as those of so many iterations
 
 
@@ -28,6 +29,7 @@ class Cost(NamedTuple):
     is_streamed: bool = False  # whether each product with the matrix crosses the link from the host
     ranks: int = 1
     solves: int = 1  # that one factorization is expected to serve
+    is_formula: bool = False  # whether each pass over the matrix computes it
 
     def _seconds(self, flops: float, teraflops: float) -> float:
         return flops * (4 if self.is_complex else 1) / (teraflops * 1e12 * self.ranks)
@@ -36,6 +38,9 @@ class Cost(NamedTuple):
         size = self.shape[0] * self.shape[1] * bytes_per_entry * (2 if self.is_complex else 1)
         return size / ((bandwidth or self.profile.bandwidth) * 1e9 * self.ranks)
 
+    def evaluation(self) -> float:
+        return self.reads(_EVALUATION) if self.is_formula else 0.0
+
     def factorization(self, precision: Precision) -> float:
         profile = self.profile
         m, n = self.shape
@@ -43,7 +48,7 @@ class Cost(NamedTuple):
         products = self._seconds(self.method.flops(m, n), rate)
         is_own = profile.own_leaf and precision is not FP64 and self.method.has_one_call
         panels = n * 1e-6 * (profile.own_column if is_own else profile.column * self.method.panel_cost)
-        panels += is_own * _SET_UP * profile.latency * 1e-6
+        panels += is_own * _SET_UP * profile.latency * 1e-6 + self.evaluation()
         if precision is FP64 and int8_is_faster(profile):  # leaves and their block rows stay on FP64 units
             natively = min(1.0, 1.5 * m * n * profile.leaf / self.method.flops(m, n))
             products *= natively + (1 - natively) * profile.fp64 / profile.int8
@@ -58,7 +63,7 @@ class Cost(NamedTuple):
     def iteration(self) -> float:
         """One solve with the factors and one product with the matrix, for every column and the probe."""
         m, n = self.shape
-        memory = self.reads(4) + self.reads(8, HOST_LINK if self.is_streamed else None)
+        memory = self.reads(4) + self.reads(8, HOST_LINK if self.is_streamed else None) + self.evaluation()
         arithmetic = self._seconds(3 * m * n * (self.columns + 1), self.profile.fp64 / 2)
         blocks = max(8 * self.ranks, n / 2048) if self.ranks > 1 else 0  # of a distributed triangle
         exchanges = 2 * blocks * EXCHANGE
@@ -91,13 +96,17 @@ class Cost(NamedTuple):
         return float((max(0, further) / _PER_WEIGHT) ** (1 / _POWER))
 
     def ladders(self, tensor_cores: bool, native: Precision, maxiter: int = 100) -> list[list[Precision]]:
-        """The ladders whose first format is likely to converge, the cheapest first."""
+        """The ladders whose first format is likely to converge, the cheapest first.
+
+        FP16 factors take the least memory, so a ladder from them comes last even if they are unlikely to.
+        """
         rungs = [FP16, FP16X3] if tensor_cores else []
         if native is FP32 or not tensor_cores:
             rungs.append(FP32)
-        rungs = [p for p in rungs if p is native or self.iterations(p) <= _OF_MAXITER * maxiter] + [FP64]
-        ladders = [rungs[i:] for i in range(len(rungs))]
-        return sorted(ladders, key=lambda ladder: self.total(ladder[0], native))
+        likely = [p for p in rungs if p is native or self.iterations(p) <= _OF_MAXITER * maxiter] + [FP64]
+        ladders = [likely[i:] for i in range(len(likely))]
+        ladders.sort(key=lambda ladder: self.total(ladder[0], native))
+        return [*ladders, [FP16, *likely]] if tensor_cores and FP16 not in likely else ladders
 
     def best(self, tensor_cores: bool, native: Precision) -> float:
         return self.total(self.ladders(tensor_cores, native)[0][0], native)

@@ -10,17 +10,19 @@ from tcsolve.device import device_of, to_host
 from tcsolve.direct.single import SmallFactors
 from tcsolve.driver.batches import solve_batch
 from tcsolve.driver.ladder import Ladder
-from tcsolve.driver.placement import Keep, choose_device
+from tcsolve.driver.placement import Keep, choose_device, choose_home_of_formula
 from tcsolve.driver.routes import solve_kept, solve_one
 from tcsolve.errors import ConvergenceError
 from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
+from tcsolve.matrix.formula import FunctionMatrix, Passes, like_b
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Accuracy, Solution
+from tcsolve.options import Settings
 from tcsolve.precision import FP64
 from tcsolve.progress import Observer, observing
 from tcsolve.report import Attempt, Status
@@ -38,8 +40,24 @@ def guard_of(a: Any) -> AbstractContextManager[object]:
     return (a._matrix.comm if isinstance(a, DistributedMatrix) else SOLO).guard()
 
 
-def unwrap_matrix(a: Any) -> tuple[Matrix | Array, Restore]:
-    return (a._matrix, a._matrix.device.to_device) if isinstance(a, DistributedMatrix) else unwrap(a, "a")
+def unwrap_matrix(a: Any, settings: Settings) -> tuple[Matrix | Array, Restore]:
+    if isinstance(a, FunctionMatrix):
+        device = choose_home_of_formula(settings.device)
+        with device.active(), np.errstate(all="ignore"):
+            matrix = Matrix.single(a._on(device), device)
+    elif isinstance(a, DistributedMatrix):
+        matrix = a._matrix
+    else:
+        return unwrap(a, "a")
+    passes = Passes(settings.progress and not matrix.comm.rank)
+    return (
+        (matrix.with_formula(passes=passes), like_b) if matrix.formula else (matrix, matrix.device.to_device)
+    )
+
+
+def resolve(restore: Restore, b: Any) -> Restore:
+    """Return the conversion of x, now that b is known."""
+    return unwrap(b, "b")[1] if restore is like_b and not isinstance(b, DistributedMatrix) else restore
 
 
 def unwrap_operand(value: Any, name: str, comm: Comm | None) -> Matrix | Array:
@@ -49,11 +67,11 @@ def unwrap_operand(value: Any, name: str, comm: Comm | None) -> Matrix | Array:
     return unwrap(value, name)[0]
 
 
-def unwrap_to_keep(a: Any, keep: Keep) -> tuple[Matrix, Restore, Keep]:
+def unwrap_to_keep(a: Any, keep: Keep, settings: Settings) -> tuple[Matrix, Restore, Keep]:
     """Return a solver's matrix. If it had to be converted, the solver owns it."""
-    matrix, restore = unwrap_matrix(a)
+    matrix, restore = unwrap_matrix(a, settings)
     if isinstance(matrix, Matrix):
-        return matrix, restore, keep
+        return matrix, restore, "own" if matrix.formula else keep
     if matrix.ndim != 2:
         raise ValueError(
             f"a must be one matrix, but it has shape {matrix.shape}; solve and lstsq take a batch"

@@ -18,6 +18,7 @@ from tcsolve.driver.planner import Planner
 from tcsolve.driver.steps import Factorization, Trial, criterion_for, factor, refine, verify
 from tcsolve.driver.strategy import Strategy, next_strategy
 from tcsolve.errors import ConvergenceError, LinAlgWarning
+from tcsolve.factors.crout import RefutedWindowsError
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.inputs.rhs import to_vectors
 from tcsolve.matrix.request import Request
@@ -41,6 +42,7 @@ class Ladder:
         self.strategy = self.planner.first
         self.factorization: Factorization | None = None
         self.svd = SVD() if request.problem.is_least_squares else None
+        self._setback = ""  # why the next factors are needed
         self._early_attempts: list[Attempt] = []  # those of `factor_ahead`, which the next solve reports
 
     @property
@@ -131,8 +133,21 @@ class Ladder:
         began = self._began or time.perf_counter()
         self._began = None
         self.planner.placement.spare = 0
-        self.strategy = self.planner.make_room(self.planner.narrow(self.strategy))
-        factorization = factor(self.planner, self.strategy, observer, began)
+        self.strategy = self.planner.narrow(self.strategy)
+        factorization = None
+        while factorization is None:
+            try:
+                self.strategy = self.planner.make_room(self.strategy)
+                factorization = factor(self.planner, self.strategy, observer, began)
+            except RefutedWindowsError:
+                self.planner.placement.may_compact = False
+                self._setback = (
+                    "The matrix needs a search of all rows for its pivots, which factors in 16 bits lack"
+                )
+            except MemoryError as error:
+                if self._setback:
+                    error.add_note(f"{self._setback}.")
+                raise
         if factorization.defect is None:
             self.factorization = factorization
         return factorization
@@ -169,6 +184,9 @@ class Ladder:
         attempt = Attempt(*names, status, len(history), history, seconds, factorization.phase_seconds)
         if self.factorization:
             self.factorization = factorization._replace(seconds={}, phase_seconds={})
+        self._setback = (
+            "" if status is Status.CONVERGED else f"{factorization} factors were not good enough ({status})"
+        )
         log.debug("%s%s", attempt, "" if status is Status.CONVERGED else f". {status.advice}")
         return attempt
 

@@ -10,7 +10,6 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.device import CPU, Device, device_of, gpu, gpu_count, named, to_host
 from tcsolve.device.cuda.upload import chunk_bytes
-from tcsolve.device.layout import is_row_major
 from tcsolve.device.profile import Profile
 from tcsolve.driver.analysis import Analysis, Draft, Findings, Plan, survey
 from tcsolve.driver.cost import HOST_LINK, Cost
@@ -64,6 +63,16 @@ def choose_device(
     return candidate if all(comm.allgather(serves)) else CPU
 
 
+def choose_home_of_formula(name: str | None, comm: Comm = SOLO) -> Device:
+    """A formula takes any GPU, at any order, and never leaves it, so that f knows which library it gets."""
+    if name is not None:
+        return named(name)
+    if not all(comm.allgather(gpu_count())):
+        return CPU
+    candidate = gpu(comm.choose_gpu())
+    return candidate if all(comm.allgather(_try_libraries(candidate))) else CPU
+
+
 @functools.cache
 def _try_libraries(device: Device) -> bool:
     """Return whether a GPU that the caller did not ask for can be used. If it cannot, that is logged once."""
@@ -104,8 +113,10 @@ class Placement:
             )
         local = source.local if device_of(source.local) in (CPU, device) else to_host(source.local)
         self.matrix = replace(source, local=local, device=device, comm=source.comm.on(device))
+        self.matrix = self.matrix.with_formula(device=device)
         self.profile = _agree_on_profile(device, source.comm)
         self.spare = 0  # bytes of factors that are released before the next are made
+        self.may_compact = True  # until factors in 16 bits have shown that A needs a tournament
         self._draft: Draft | None = None  # which is used or released before factors are made
         self._settings = settings
         self._borrowed = source.local if keep == "borrow" else None
@@ -118,7 +129,7 @@ class Placement:
 
     @property
     def is_streamed(self) -> bool:
-        return device_of(self.matrix.local) is not self.device
+        return device_of(self.matrix.local) is not self.device and not self.matrix.formula
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +138,7 @@ class Placement:
 
     def choose_method(self, strategy: Strategy) -> Method:
         choices = strategy.precision, self._settings, self.profile
-        return choose_blocking(strategy.method, self.matrix, *choices, held=self._draft_bytes)
+        return choose_blocking(strategy.method, self.matrix, *choices, self._draft_bytes, self.may_compact)
 
     @property
     def _draft_bytes(self) -> int:
@@ -154,6 +165,7 @@ class Placement:
             self.spare + self._draft_bytes, method.work_bytes(self.matrix)
         )
         size = self.matrix.local.nbytes
+        workspace += self.matrix.formula.scratch if self.matrix.formula else 0
         needs: dict[Mode, int] = {"resident": workspace}
         if self.is_streamed or self._must_copy:
             needs["resident"] += size
@@ -193,7 +205,7 @@ class Placement:
         """Read A for the first time, uploading or copying it as needed. With a `plan`, round it as well."""
         a = self.matrix
         is_resident = self.require_room(strategy) == "resident"
-        order: Literal["C", "F"] = "C" if is_row_major(a.local) else "F"
+        order: Literal["C", "F"] = "C" if a.is_by_rows else "F"
         uploads = self.is_streamed and is_resident
         copy = self.device.xp.empty(a.local.shape, a.dtype, order) if uploads else None
         # A copy to the host may need a draft's room, and may change the memory order.
@@ -213,7 +225,7 @@ class Placement:
         self._must_copy = False
         if self.is_streamed:
             log.debug("A does not fit beside its factors on %s, so it is streamed", self.device.name)
-        if a.part == WHOLE:
+        if a.part == WHOLE or a.formula:
             return found._replace(row_maxima=a.merge_maxima(found.row_maxima))
         # Cholesky is scaled by its diagonal, and needs to know only that the triangle is finite.
         return found if is_finite and request.problem.is_positive else Findings(self.matrix.row_maxima())
@@ -221,7 +233,7 @@ class Placement:
     def make_room(self, strategy: Strategy) -> None:
         """Move A back to the host if the factors need its place, and the work too if that is not enough."""
         name, comm = strategy.precision.name, self.matrix.comm
-        to_cpu = self.device.is_gpu and not self.find_room_everywhere(strategy)
+        to_cpu = self.device.is_gpu and not self.matrix.formula and not self.find_room_everywhere(strategy)
         moves = to_cpu or (self.find_room(strategy) == "streamed" and not self.is_streamed)
         if moves:
             local, self._draft = self.matrix.local, None

@@ -25,6 +25,7 @@ class Planner:
     def __init__(self, a: Matrix, request: Request, keep: Keep, handover: Handover | None = None) -> None:
         """Choose the device, read A once, and find the `first` strategy."""
         self.request = request  # that of the first call; a later one may differ in b and in `trans`
+        self._is_last_to_fit = False  # whether the rung above the present one is known not to fit
         stored_maxima, earlier_device, spare = handover or Handover()
         problem = request.problem
         with a.device.active():
@@ -118,14 +119,22 @@ class Planner:
         """Return how many more iterations are worth waiting for before climbing."""
         if len(strategy.precisions) == 1:
             return None
-        # A rung that was asked for is left only if it cannot make it, with a margin for the projection.
+        # A rung that was asked for, or is the last to fit, is left only if it cannot make it, with a margin.
         most = 2.0 * request.settings.maxiter
-        cost = None if request.settings.ladder else self.agree_on_cost(request.columns)
+        cost = (
+            None if request.settings.ladder or self._is_last_to_fit else self.agree_on_cost(request.columns)
+        )
         return most if cost is None else min(most, cost.break_even(strategy.precisions[1]))
 
     def make_room(self, strategy: Strategy) -> Strategy:
         """Make room for the factors. If that moves the work to the CPU, "auto" does not emulate there."""
-        self.placement.make_room(strategy)
+        placement = self.placement
+        placement.make_room(strategy)
+        following = Strategy(strategy.precisions[1:], strategy.methods)
+        may_be_last = placement.matrix.formula or placement.choose_method(strategy).blocking.is_compact
+        self._is_last_to_fit = bool(
+            may_be_last and following.precisions
+        ) and not placement.find_room_everywhere(following)
         is_auto = not self.request.settings.ladder
         if is_auto and strategy.precision.tensor_core and not self.placement.device.is_gpu:
             return Strategy.of([FP32, FP64], strategy.methods)

@@ -1,7 +1,7 @@
 """Which code solves a call. Every threshold of that choice is here, with its reason.
 
 `solve` and `lstsq` take the first row that fits. The rows of direct/ need a *plain* call, which is one that
-sets none of `precision`, `refine`, `residual` and `tol`, and a matrix that is not distributed.
+sets none of `precision`, `refine`, `residual` and `tol`, and a matrix that is stored on one process.
 
     One square host matrix    n ≤ 200; or n ≤ 2048 if (1) and (2) hold           direct/single.py
     `lstsq`, one host matrix  m n ≤ 200²; or at most 1 GiB if (2) holds,         direct/lstsq.py
@@ -20,7 +20,7 @@ sets none of `precision`, `refine`, `residual` and `tol`, and a matrix that is n
     One square host matrix    n ≤ 600, unless the call sets `leaf`, a GPU,       direct/single.py
                               `residual`, a `refine` other than "none", or a
                               `precision` other than "fp64" for FP64 data
-    Any other matrix                                                             driver/kept.py, a ladder
+    Any other matrix, and any formula                                            driver/kept.py, a ladder
 
 A `solve` that PyTorch or JAX differentiates keeps a `Solver` for each matrix, as in the second table.
 The exceptions are the two batch rows and the one small GPU matrix of the first table: those run anew for
@@ -175,7 +175,7 @@ def _prepare_batch(device: Device, a: Array, request: Request) -> BatchSolver:
 def keeps_small_factors(a: Matrix, request: Request) -> bool:
     """Whether a solver factors `a` by LAPACK, and sets up its ladder only if those factors fail."""
     problem, settings = request.problem, request.settings
-    is_small = a.comm is SOLO and a.device is CPU and 0 < len(a.local) <= _LARGEST_KEPT
+    is_small = a.comm is SOLO and a.device is CPU and not a.formula and 0 < len(a.local) <= _LARGEST_KEPT
     if not (is_small and problem.is_kept and not problem.is_least_squares):
         return False
     is_own_precision = not settings.ladder or settings.ladder == (FP64,) == (native(request.dtype),)

@@ -144,7 +144,8 @@ def _may_keep_copies(a: Scaled, method: Method) -> bool:
     """The short route's FP32 copies take as much memory as dense FP64 factors, and far more than a band."""
     comm, size = a.matrix.comm, method.work_bytes(a.matrix)
     has_room = size < UNCHECKED or size * comm.ranks_per_device <= CPU.free_bytes()
-    return isinstance(method, BlockedMethod | Triangular) and all(comm.allgather(has_room))
+    is_dense = isinstance(method, BlockedMethod | Triangular) and not a.matrix.formula
+    return is_dense and all(comm.allgather(has_room))
 
 
 class Trial(NamedTuple):
@@ -164,6 +165,7 @@ def criterion_for(factorization: Factorization, request: Request, budget: float 
         maxiter=settings.maxiter,
         iteration_budget=budget,
         restart=_FP64_RESTART if is_fp64 else RESTART,
+        starts_classically=settings.refine == "auto" and bool(factorization.system.a.matrix.formula),
     )
 
 

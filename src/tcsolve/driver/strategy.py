@@ -12,6 +12,8 @@ from tcsolve.device import CPU
 from tcsolve.device.base import int8_is_faster
 from tcsolve.device.cuda.leaf import widest
 from tcsolve.device.cuda.splitting import LONGEST_SPAN
+from tcsolve.device.cuda.substitution import STRIP
+from tcsolve.device.cuda.upload import chunk_bytes
 from tcsolve.device.layout import ceil_div, round_up
 from tcsolve.device.profile import TABLE, Profile
 from tcsolve.driver.analysis import Analysis
@@ -43,6 +45,7 @@ _ONE_CALL_CPU_SECONDS = 2.0
 _ONE_CALL_GPU_ORDER = 20000
 _MANY_BLOCKS = 16
 _WINDOWED_BLOCKS, _LEAST_LEAVES = 8, 4  # in the matrix, and in each of those
+_COMPACT_BLOCKS = 32  # or more, so that one block in FP32 and its operands take an eighth of FP16 factors
 NARROWEST_LEAF = 8  # and the multiple that keeps Tensor Core products aligned
 
 
@@ -97,11 +100,11 @@ def host_cost(a: Matrix | Array, request: Request, analysis: Analysis = UNREAD) 
     if not issubclass(method, BlockedMethod):
         return None
     shape = max(a.shape), min(a.shape)
-    ranks = a.comm.size if isinstance(a, Matrix) else 1
+    ranks, is_formula = (a.comm.size, bool(a.formula)) if isinstance(a, Matrix) else (1, False)
     is_complex = a.dtype.kind == "c"
     facts = request.columns, method, is_complex, analysis.is_dominant
     declared, likely = request.problem.forecast or Forecast()
-    return Cost(CPU.profile, shape, *facts, ranks=ranks, solves=declared or likely)
+    return Cost(CPU.profile, shape, *facts, ranks=ranks, solves=declared or likely, is_formula=is_formula)
 
 
 def first_strategies(
@@ -146,7 +149,13 @@ def unrefined_strategy(strategy: Strategy, request: Request) -> Strategy:
 
 
 def choose_blocking(
-    kind: type[Method], a: Matrix, precision: Precision, settings: Settings, profile: Profile, held: int = 0
+    kind: type[Method],
+    a: Matrix,
+    precision: Precision,
+    settings: Settings,
+    profile: Profile,
+    held: int = 0,
+    may_compact: bool = True,
 ) -> Method:
     """Return a method of this `kind` that is ready to factor `a`. So many bytes are `held` for it already."""
     n, device = min(a.shape), a.device
@@ -186,6 +195,14 @@ def choose_blocking(
         block = min(block, max(_LEAST_LEAVES * leaf, ceil_div(n, _WINDOWED_BLOCKS)))
     block = round_up(block, leaf) if a.comm.size == 1 else a.columns.block
     method: Method = kind(device, precision, Blocking(block, int(leaf), profile.lookahead, False, own_leaf))
+    if may_compact and is_windowed and precision is FP16 and leaf % STRIP == 0:
+        # A formula needs no draft, so a work matrix would gain it nothing.
+        need = method.workspace(a) + 2 * chunk_bytes(a.local.nbytes) - held
+        if a.formula or need > device.reclaim(need):
+            narrow = round_up(min(block, ceil_div(n, _COMPACT_BLOCKS)), leaf)
+            return kind(
+                device, precision, Blocking(narrow, int(leaf), False, False, True, True, is_compact=True)
+            )
     if device.is_gpu and precision.tensor_core and a.comm.size == 1 and n >= _MANY_BLOCKS * block:
         # Every update reads and writes all of A22, and wider blocks halve the number of them.
         method = _with_room_to_spare(method, a, held, block=2 * block)

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tcsolve.arrays import Array
 from tcsolve.device import PackedB
 from tcsolve.device.layout import ceil_div, round_up, spans
+from tcsolve.factors.crout import scratch_bytes
 from tcsolve.factors.lookahead import LookAhead
 from tcsolve.factors.method import Method, PhaseTimer, tall, vector_bytes
 from tcsolve.factors.partition import BlockColumn, Submatrix, partition
@@ -200,6 +201,8 @@ class BlockedMethod(Method, Generic[P]):
     def workspace(self, a: Matrix) -> int:
         if self.blocking.one_call:
             return super().workspace(a)
+        if self.blocking.is_compact:
+            return int(self.work_bytes(a) / 2 + _SLACK * scratch_bytes(self, a))
         m, n = tall(a).local.shape
         block = min(self.blocking.block, *a.shape)
         itemsize = self.precision.work_dtype(a.dtype).itemsize

@@ -10,11 +10,12 @@ from tcsolve.device.cuda.leaf import factor_window
 from tcsolve.device.layout import spans
 from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
+from tcsolve.factors.crout import factor_in_16_bits
 from tcsolve.factors.determinant import Determinant
-from tcsolve.factors.method import Defect, PhaseTimer, StoredFactors
+from tcsolve.factors.method import Defect, Factors, PhaseTimer, StoredFactors
 from tcsolve.factors.partition import BlockColumn, Submatrix
+from tcsolve.factors.right_looking import CHOLESKY_STRIPS, factor_in_windows
 from tcsolve.factors.scaling import Scaled, equilibrate_symmetric
-from tcsolve.factors.windowed import CHOLESKY_STRIPS, factor_in_windows
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
 
@@ -43,11 +44,13 @@ class Cholesky(BlockedMethod[CholeskyPanel]):
         on_the_way = 5 if a.comm.size > 1 else 0  # L21ᴴ in pieces, gathered, and unpacked
         return int(super().operand_length(a, block, copies) + (2 * copies + on_the_way) * width)
 
-    def factor(self, a: Scaled, timer: PhaseTimer) -> "CholeskyFactors":
+    def factor(self, a: Scaled, timer: PhaseTimer) -> Factors:
+        if self.blocking.is_compact:
+            return factor_in_16_bits(self, a, "CHOLESKY", timer)
         # The vendor's routine and the windowed algorithm take either order, so we transpose nothing for them.
         is_windowed = self.blocking.own_leaf and a.matrix.comm.size == 1
         is_lower_stored = a.matrix.part.below is None
-        by_rows = not (self.blocking.one_call or is_windowed) or a.stored_by_rows == is_lower_stored
+        by_rows = not (self.blocking.one_call or is_windowed) or a.matrix.is_by_rows == is_lower_stored
         work = a.take_draft() or a.rounded(self.precision, self.blocking.block, by_rows, lower=True)
         if is_windowed:
             windowed = factor_in_windows(self, work, "CHOLESKY", timer)

@@ -11,12 +11,13 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import PackedB
-from tcsolve.device.cuda.leaf import factor_window
+from tcsolve.device.cuda.leaf import Kind, factor_window
 from tcsolve.device.layout import spans
 from tcsolve.device.operands import Halves
 from tcsolve.factors.blocked import BlockedMethod
+from tcsolve.factors.crout import factor_in_16_bits
 from tcsolve.factors.determinant import Determinant, sign_of_permutation
-from tcsolve.factors.method import PhaseTimer, StoredFactors
+from tcsolve.factors.method import Factors, PhaseTimer, StoredFactors
 from tcsolve.factors.partition import BlockColumn, Submatrix
 from tcsolve.factors.pivoting import (
     LocalSearches,
@@ -25,8 +26,9 @@ from tcsolve.factors.pivoting import (
     search_locally,
     swap_beside,
 )
+from tcsolve.factors.right_looking import factor_in_windows
 from tcsolve.factors.scaling import Scaled
-from tcsolve.factors.windowed import factor_in_windows, most_growth
+from tcsolve.factors.windowed import most_growth
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP32, FP64
@@ -54,6 +56,10 @@ class LU(BlockedMethod[LUPanel]):
         return True
 
     @property
+    def _kind(self) -> Kind:
+        return "PIVOTED" if self.searches else "UNPIVOTED"
+
+    @property
     def tries_windows(self) -> bool:
         return self.blocking.own_leaf and self.searches and self._local.are_open
 
@@ -66,7 +72,9 @@ class LU(BlockedMethod[LUPanel]):
             return super().workspace(a) + self.work_bytes(a)
         return super().workspace(a)
 
-    def factor(self, a: Scaled, timer: PhaseTimer) -> "LUFactors":
+    def factor(self, a: Scaled, timer: PhaseTimer) -> Factors:
+        if self.blocking.is_compact:
+            return factor_in_16_bits(self, a, self._kind, timer)
         if factors := self._try_to_factor(a, timer):
             return factors
         log.debug("pivots from some of the rows left L or U too large, so the pivots come from a tournament")
@@ -81,12 +89,12 @@ class LU(BlockedMethod[LUPanel]):
         # Row swaps want contiguous rows, and the vendor's routine wants columns.
         # Factoring Âᴴ in place of Â saves a transposing copy.
         by_rows, is_alone = not self.blocking.one_call, a.matrix.comm.size == 1
-        of_adjoint = is_alone and not self.forbid_transpose and a.stored_by_rows != by_rows
+        of_adjoint = is_alone and not self.forbid_transpose and a.matrix.is_by_rows != by_rows
         work = a.take_draft() or (a.H if of_adjoint else a).rounded(
             self.precision, self.blocking.block, by_rows
         )
         if is_alone and self.blocking.own_leaf and self._local.are_open:
-            windowed = factor_in_windows(self, work, "PIVOTED" if self.searches else "UNPIVOTED", timer)
+            windowed = factor_in_windows(self, work, self._kind, timer)
             return LUFactors(work, windowed.order, of_adjoint, windowed.halves) if windowed else None
         factors = LUFactors(work, _order_after(work, self.factor_work(work, timer)), of_adjoint)
         has_grown = self._local.have_passed and not factors.measure_growth() <= most_growth(work.shape[0])
@@ -97,7 +105,7 @@ class LU(BlockedMethod[LUPanel]):
         if self._in_windows or not self.searches:
             # P A11 = L11 U11, for the rows of a window
             pivots = device.xp.empty(width if self.searches else 0, np.int32)
-            factor_window(columns, "PIVOTED" if self.searches else "UNPIVOTED", slice(0, width), pivots)
+            factor_window(columns, self._kind, slice(0, width), pivots)
             device.swap_rows(columns, pivots)
         elif self.precision.bits:
             # The search leaves multipliers that are not rounded, so it works on a copy.

@@ -97,6 +97,7 @@ class Blocking(NamedTuple):
     one_call: bool = False  # whether the whole matrix is one leaf
     own_leaf: bool = False  # whether our kernels factor a leaf, and not cuSOLVER
     keeps_halves: bool = False  # whether the solves get an FP16 copy of the factors
+    is_compact: bool = False  # whether that copy is all there is, with no work matrix
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def measure_weight(a: Scaled, method: Method) -> float:
     else:
         # A stored upper triangle has those columns as its first rows, and conjugates change no weight.
         stored = matrix.H if matrix.part.below == 0 else matrix
-        columns = device.to_device(stored.local[:, :width])
+        columns = device.to_device(stored.read(slice(width)))
         if stored.part.mirror:
             columns = device.xp.concatenate(
                 [stored.part.complete(device.xp, columns[:width]), columns[width:]]

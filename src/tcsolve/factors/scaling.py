@@ -7,7 +7,6 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device import Device
-from tcsolve.device.layout import is_row_major
 from tcsolve.matrix.dense import SMALL_ORDER, Matrix
 from tcsolve.matrix.structure import WHOLE
 from tcsolve.precision import FP32, TINY, Precision
@@ -84,13 +83,9 @@ class Scaled:
 
     def moduli(self) -> Matrix:
         """Return |Â| in FP32, on the host."""
-        copy = self.rounded(FP32, 1, self.stored_by_rows)
+        copy = self.rounded(FP32, 1, self.matrix.is_by_rows)
         in_place = None if copy.dtype.kind == "c" else copy.local
         return replace(copy, local=np.abs(copy.local, out=in_place))
-
-    @property
-    def stored_by_rows(self) -> bool:
-        return is_row_major(self.matrix.local)
 
 
 def blank_work(a: Matrix, precision: Precision, block: int, by_rows: bool) -> Matrix:
@@ -142,7 +137,7 @@ def equilibrate(a: Matrix, row_maxima: Array, diagonal: Array) -> Scaled:
     row_max = np.ldexp(row_maxima, rows)
     if is_sampled(a) and a.part == WHOLE:
         # Where the first rows and the diagonal show that no column would gain more than 8, a pass is saved.
-        seen = Matrix.single(a.local[:SAMPLE], a.device).H.row_maxima(row_scales[:SAMPLE])
+        seen = Matrix.single(a.local[:SAMPLE, :], a.device).H.row_maxima(row_scales[:SAMPLE])
         if len(diagonal):
             seen = np.maximum(seen, abs(diagonal) * row_scales)
         if seen.min() >= 1 / 16:

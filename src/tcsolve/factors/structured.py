@@ -97,7 +97,7 @@ class DiagonalFactors(Factors):
 
 class TriangularFactors(StoredFactors):
     def __init__(self, a: Scaled) -> None:
-        super().__init__(a.rounded(FP64, 1, a.stored_by_rows))
+        super().__init__(a.rounded(FP64, 1, a.matrix.is_by_rows))
         self._t = self._prepare_triangle(lower=a.matrix.part.below is None)
 
     def solve(self, b: Array, adjoint: bool) -> Array:

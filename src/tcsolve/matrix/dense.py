@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, overload
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, Device, device_of, to_host
 from tcsolve.device.base import OVERWRITE
 from tcsolve.device.cpu import compensated
-from tcsolve.device.layout import spans, strips
+from tcsolve.device.layout import is_row_major, spans, strips
 from tcsolve.matrix.block_cyclic import BlockCyclic
 from tcsolve.matrix.comm import SOLO, Comm
+from tcsolve.matrix.formula import Formula, Tile
 from tcsolve.matrix.structure import WHOLE, StoredPart
 
-Tile = tuple[slice, slice, Array, bool]  # local rows and columns, their entries, and whether to conjugate
 # A tile of a triangle or a band has a masked copy as wide as it is high. A GPU wants fewer, higher tiles.
 _LEAST_TILE, _MOST_TILE, _TILES_ON_GPU = 256, 2048, 8
 _MIRRORED_AT_ONCE = 512  # whole columns, which every rank then holds
@@ -27,8 +27,9 @@ SMALL_ORDER = 2048  # up to which a pass on the host is one call of BLAS: more w
 class Matrix:
     """This process's share of a matrix.
 
-    `local` may stay on the host though `device` is a GPU; every pass then streams it. Only a matrix
-    on one process has a `part` other than the whole. Every method is collective.
+    `local` may stay on the host though `device` is a GPU; every pass then streams it. It may also be a
+    `Formula`, which every pass computes. Only a matrix on one process has a `part` other than the whole.
+    Every method is collective.
     """
 
     local: Array
@@ -40,9 +41,9 @@ class Matrix:
     conjugated: bool = False
 
     @staticmethod
-    def single(array: Array, device: Device, block: int = 1, part: StoredPart = WHOLE) -> "Matrix":
+    def single(array: Array | Formula, device: Device, block: int = 1, part: StoredPart = WHOLE) -> "Matrix":
         rows, columns = BlockCyclic(array.shape[0], block), BlockCyclic(array.shape[1], block)
-        return Matrix(array, rows, columns, device, part=part)
+        return Matrix(cast(Array, array), rows, columns, device, part=part)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,6 +52,19 @@ class Matrix:
     @property
     def dtype(self) -> DType:
         return self.local.dtype
+
+    @property
+    def formula(self) -> Formula | None:
+        local: object = self.local
+        return local if isinstance(local, Formula) else None
+
+    def with_formula(self, **changes: Any) -> "Matrix":
+        """Return this matrix, with some fields of its formula changed if it has one."""
+        return replace(self, local=cast(Array, replace(self.formula, **changes))) if self.formula else self
+
+    @property
+    def is_by_rows(self) -> bool:
+        return not self.formula.is_transposed if self.formula else is_row_major(self.local)
 
     @property
     def name(self) -> str:
@@ -69,10 +83,14 @@ class Matrix:
     def is_small_and_whole(self) -> bool:
         """Whether it is one small, contiguous array on the host, just as it is stored."""
         is_plain = self.device is CPU and self.comm.size == 1 and self.part == WHOLE and not self.conjugated
-        return is_plain and self.local.flags.forc and 0 < self.local.size <= SMALL_ORDER**2
+        return (
+            is_plain and not self.formula and self.local.flags.forc and 0 < self.local.size <= SMALL_ORDER**2
+        )
 
     def overlaps(self, other: "Matrix") -> bool:
         """Whether this process's two shares may be in the same memory."""
+        if self.formula or other.formula:  # a formula that has changed is noticed in its next pass
+            return False
         home = device_of(self.local)
         return home is device_of(other.local) and bool(home.xp.may_share_memory(self.local, other.local))
 
@@ -135,14 +153,19 @@ class Matrix:
         return [(*cut, self.local[cut], self.conjugated) for cut in cuts]
 
     def _tiles(self, lower: bool = False) -> Iterator[Tile]:
+        if self.formula:
+            yield from ((i, j, tile, flip != self.conjugated) for i, j, tile, flip in self.formula.tiles())
+            return
         for rows, columns, view, conjugate in self._select_lower_views() if lower else self._views:
             for i, j, piece in self.device.pieces(view):
                 yield _within(rows, i), _within(columns, j), piece, conjugate
 
     def completed(self, part: StoredPart) -> "Matrix":
         """Return the matrix that `part` of this one stands for. On a grid, that takes a copy."""
-        if self.comm.size == 1 or part == WHOLE:
-            return replace(self, part=part)
+        if part == WHOLE:
+            return self
+        if self.comm.size == 1 or self.formula:
+            return replace(self, part=part if self.comm.size == 1 else WHOLE).with_formula(part=part)
         xp = self.device.xp
         rows, columns = xp.asarray(self.rows.indices()), xp.asarray(self.columns.indices())
         local = xp.empty(self.local.shape, self.dtype)
@@ -165,7 +188,8 @@ class Matrix:
     def entries(self, rows: Array, columns: Array) -> Array:
         """Return the stored entries at some global positions, on the host."""
         mine = np.flatnonzero(self.rows.owns(rows) & self.columns.owns(columns))
-        values = self.local[self.rows.position(rows[mine]), self.columns.position(columns[mine])]
+        places = self.rows.position(rows[mine]), self.columns.position(columns[mine])
+        values = self.formula.entries(*places) if self.formula else self.local[places]
         if self.comm.size > 1:
             own = values
             values = self.device.xp.zeros(len(rows), self.dtype)
@@ -174,13 +198,17 @@ class Matrix:
         values = to_host(values)
         return values.conj() if self.conjugated else values
 
+    def read(self, columns: slice = slice(None)) -> Array:
+        """Return some local columns as they are stored, or would be."""
+        return self.formula[:, columns].stored() if self.formula else self.local[:, columns]
+
     def scan(self, into: Array | None = None) -> Array:
         """Return, on the host, the largest stored entry of each local row, whatever the `part`.
 
         The entries of a host array that pass through the device are kept in `into`.
         """
         most = self.device.xp.zeros(len(self.local))
-        for rows, _, piece in self.device.pieces(self.local, into):
+        for rows, _, piece, *_ in self._tiles() if self.formula else self.device.pieces(self.local, into):
             self.device.row_maxima(piece, None, most[rows])
         return self.device.to_host(most)
 
@@ -200,22 +228,34 @@ class Matrix:
 
     def scale_into(self, out: Array, rows: Array, columns: Array, lower: bool = False) -> None:
         """out ← this process's share of diag(rows) A diag(columns); at least its `lower` triangle."""
-        if self.part != WHOLE and (lower or not self.part.mirror):
+        part = self.formula.part if self.formula else self.part
+        if part != WHOLE and (lower or not part.mirror):
             out.fill(0)
         rows, columns = self.take(self.rows, rows), self.take(self.columns, columns)
         for i, j, tile, conjugate in self._tiles(lower):
             self.device.convert(out[i, j], tile, (rows[i], columns[j]), conjugate)
 
     @overload
-    def multiply(self, x: Array, magnitude: Literal[True]) -> tuple[Array, Array]: ...
+    def multiply(
+        self, x: Array, magnitude: Literal[True], maxima: Array | None = None
+    ) -> tuple[Array, Array]: ...
     @overload
-    def multiply(self, x: Array, magnitude: bool = False) -> tuple[Array, Array | None]: ...
-    def multiply(self, x: Array, magnitude: bool = False) -> tuple[Array, Array | None]:
-        """Return A x, and |A||x| or None, from one read of A."""
+    def multiply(
+        self, x: Array, magnitude: bool = False, maxima: Array | None = None
+    ) -> tuple[Array, Array | None]: ...
+    def multiply(
+        self, x: Array, magnitude: bool = False, maxima: Array | None = None
+    ) -> tuple[Array, Array | None]:
+        """Return A x, and |A||x| or None, from one read of A, which also raises the local row `maxima`."""
         if len(x) == 1 and not magnitude and self.is_small_and_whole and x.dtype == self.local.dtype:
             return CPU.multiply_vector(self.local, x[0])[None], None
         x = self.take(self.columns, x)
-        if self.part == WHOLE and self.local.size and device_of(self.local) is self.device:
+        if (
+            self.part == WHOLE
+            and self.local.size
+            and device_of(self.local) is self.device
+            and not self.formula
+        ):
             make, sign = self.device.xp.empty, OVERWRITE  # one tile needs no clearing
         else:
             make, sign = self.device.xp.zeros, 1
@@ -224,6 +264,8 @@ class Matrix:
         for rows, columns, tile, conjugate in self._tiles():
             z_rows = None if z is None else z[:, rows]
             self.device.multiply(tile, x[:, columns], y[:, rows], sign, conjugate, z_rows)
+            if maxima is not None:
+                self.device.row_maxima(tile, None, maxima[rows])
         return self.assemble(self.rows, y), None if z is None else self.assemble(self.rows, z)
 
     def multiply_exactly(self, x: Array, scales: Array) -> tuple[Array, Array]:

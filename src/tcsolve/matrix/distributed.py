@@ -8,6 +8,7 @@ from tcsolve.arrays import Array, DType
 from tcsolve.device.layout import spans
 from tcsolve.matrix.comm import Comm, require_agreement
 from tcsolve.matrix.dense import Matrix
+from tcsolve.matrix.formula import never_stored
 from tcsolve.matrix.inputs.rhs import from_vectors, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype, unwrap
 from tcsolve.matrix.strips import columns_at_once, empty_like, fetch_columns, store_columns
@@ -49,6 +50,8 @@ class DistributedMatrix:
     @property
     def local(self) -> Array:
         """This rank's blocks, as one NumPy or CuPy array."""
+        if self._matrix.formula:
+            raise never_stored("it has no local array")
         return self._matrix.local
 
     def __matmul__(self, x: Any) -> Any:
@@ -86,6 +89,8 @@ def distributed_operand(value: DistributedMatrix, name: str, comm: Comm | None) 
     """Unwrap a distributed b or x, which has to be on the same ranks as A, whose grid is `comm`."""
     if comm is None or not comm.has_same_ranks(value._matrix.comm):
         raise ValueError(f"{name} is distributed, so a must be a DistributedMatrix on the same communicator")
+    if value._matrix.formula:
+        raise never_stored(f"it cannot be {name}")
     return value._matrix
 
 

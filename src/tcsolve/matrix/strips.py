@@ -46,7 +46,7 @@ def fetch_columns(b: Matrix, span: slice) -> Array:
     own = b.columns.span(span.start, span.stop)
     with b.device.active():
         vectors = b.device.xp.zeros((span.stop - span.start, b.rows.count), b.dtype)
-        vectors[_offsets(b, span)] = b.local[:, own].T
+        vectors[_offsets(b, span)] = b.device.to_device(b.read(own)).T
         return b.assemble(b.rows, vectors).T  # an exact sum: each entry is nonzero on one rank only
 
 

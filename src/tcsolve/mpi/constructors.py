@@ -3,8 +3,9 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,9 +13,12 @@ from numpy.typing import DTypeLike
 from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, device_of, gpu, to_host
 from tcsolve.device.layout import spans
+from tcsolve.driver.placement import choose_home_of_formula
 from tcsolve.io.matrix_file import MatrixFile, open_matrix
 from tcsolve.matrix.comm import require_agreement
+from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.formula import Formula, call_for_tile
 from tcsolve.matrix.inputs.validation import as_stored, result_dtype, unwrap
 from tcsolve.mpi.geometry import Pair, agree_on_geometry, row_grid
 from tcsolve.mpi.guard import signals
@@ -92,6 +96,7 @@ def from_function(
     block: int | None = None,
     *,
     transport: str | None = None,
+    store: bool = True,
 ) -> DistributedMatrix:
     """Let every rank compute its own share. The other arguments are those of `distribute`.
 
@@ -105,35 +110,34 @@ def from_function(
         The shape of the whole matrix.
     dtype : dtype
         The type of its entries.
+    store : bool
+        If False, the share is never stored, and `f` is called as `tcsolve.from_function` calls it: in every
+        pass of a solve, on tiles of any shape, and with CuPy's indices if every rank has a GPU.
     """
     with collective(comm) as comms:
         dtype = result_dtype(np.dtype(dtype))
-        geometry = agree_on_geometry(comms, "from_function", shape, dtype, grid, block, transport)
+        call = "from_function" if store else "from_function with store=False"
+        geometry = agree_on_geometry(comms, call, shape, dtype, grid, block, transport)
         rows, columns = geometry.rows.indices(), geometry.columns.indices()
+        f = partial(signals.call_user_function, f)
+        if not store:
+            device = choose_home_of_formula(None, geometry.comm)
+            formula = cast(Array, Formula.of_function(f, dtype, rows, columns, device))
+            return DistributedMatrix(
+                Matrix(formula, geometry.rows, geometry.columns, device, geometry.comm.on(device))
+            )
         local = None  # allocated on the device of the first tile
         index = geometry.comm.choose_gpu() if "cupy" in sys.modules else None
         with (CPU if index is None else gpu(index)).active():
             for i in spans(0, len(rows), _TILE):
                 for j in spans(0, len(columns), _TILE):
                     comms.votes.poll()
-                    tile = _tile(f, rows[i].copy(), columns[j].copy(), geometry.dtype)
+                    tile = call_for_tile(f, rows[i].copy(), columns[j].copy(), geometry.dtype)
                     if local is None:
                         local = device_of(tile).xp.empty(geometry.local_shape, geometry.dtype)
                     local[i, j] = device_of(local).to_device(tile)
         comms.votes.end_polling()
         return geometry.matrix(np.empty(geometry.local_shape, geometry.dtype) if local is None else local)
-
-
-def _tile(f: Callable[[Array, Array], Any], rows: Array, columns: Array, dtype: DType) -> Array:
-    tile = unwrap(signals.call_user_function(f, rows, columns), "the tile that f returns")[0]
-    if tile.shape != (len(rows), len(columns)):
-        raise ValueError(
-            f"f returned shape {tile.shape} for {len(rows)} rows and {len(columns)} columns; it gets 1-D "
-            "indices, so write rows[:, None] to make a tile"
-        )
-    if tile.dtype.kind == "c" and dtype.kind != "c":
-        raise ValueError(f"f returned complex numbers for a {dtype} matrix; pass dtype=complex")
-    return tile
 
 
 def from_local(

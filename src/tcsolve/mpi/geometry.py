@@ -5,8 +5,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, Device, device_of, gpu
 from tcsolve.device.layout import ceil_div
@@ -18,7 +16,7 @@ from tcsolve.mpi.grid import Grid
 from tcsolve.mpi.guard.communicators import Communicators
 from tcsolve.mpi.runtime import gpu_for
 from tcsolve.mpi.transports import BETWEEN_GPUS
-from tcsolve.options import require_count, require_one_of
+from tcsolve.options import require_count, require_one_of, require_pair
 
 Pair = tuple[int, int]
 
@@ -82,8 +80,8 @@ def agree_on_geometry(
 ) -> Geometry:
     """Validate the arguments, compare them with those of the other ranks, and fill in the defaults."""
     world = row_grid(comms)
-    shape = _require_pair("shape", shape, 0)
-    grid = None if grid is None else _require_pair("grid", grid, 1)
+    shape = require_pair("shape", shape, 0)
+    grid = None if grid is None else require_pair("grid", grid, 1)
     if grid and grid[0] * grid[1] != world.size:
         raise ValueError(
             f"a grid of {grid[0]} x {grid[1]} does not match the communicator's {world.size} ranks"
@@ -106,10 +104,3 @@ def agree_on_geometry(
 def row_grid(comms: Communicators) -> Grid:
     """Return all ranks as a 1 × size grid, for communication that involves no matrix."""
     return Grid(comms, (1, comms.world.size), None)
-
-
-def _require_pair(name: str, value: Any, least: int) -> Pair:
-    numbers = np.asarray(value, object)
-    if numbers.shape != (2,) or not all(isinstance(v, int | np.integer) and v >= least for v in numbers):
-        raise ValueError(f"{name} must be two integers of at least {least}, not {value!r}")
-    return int(numbers[0]), int(numbers[1])

@@ -7,6 +7,7 @@ from tcsolve.io.saved.whole import replacing_on_root
 from tcsolve.io.writing import is_written_in_strips, write_strips
 from tcsolve.matrix.comm import require_agreement
 from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.formula import never_stored
 from tcsolve.matrix.strips import gather_strips
 
 
@@ -32,6 +33,8 @@ def save(path: str | os.PathLike[str], a: DistributedMatrix) -> None:
         raise TypeError(f"a must be a DistributedMatrix, not {type(a).__name__}; numpy.save writes an array")
     matrix = a._matrix
     with matrix.comm.guard():
+        if matrix.formula:
+            raise never_stored("it cannot be saved; make it with store=True")
         path = Path(path)
         require_agreement(matrix.comm, call="mpi.save", path=str(path), matrix=matrix.name)
         if not is_written_in_strips(path):

@@ -29,6 +29,7 @@ RESTART = 100
 _NESTED_GOAL = 1e-4  # by which GMRES-IR's inner solve shrinks its residual
 _LOOSEST_GOAL = 0.1  # the least that is worth a cycle, and shows whether the error still halves
 _OVERSHOOT = 0.4  # a cycle aims below the target, since its 2-norm is only an estimate of ω
+_FAST = 3e-3  # while a classical step shrinks the residual by this, GMRES would not save its extra product
 _STALLS = 3  # cycles in a row that do not halve the error, after which a ladder is climbed
 _BASIS_BYTES = 2**27  # that Krylov bases may always take; or a byte for each entry of A, if that is more
 _LEAST_GROUP = 7  # columns: with the probe, as many as one pass of a GPU's kernels takes
@@ -45,6 +46,8 @@ class StoppingCriterion(NamedTuple):
         A column is done at ω ≤ target, or when ω has stopped halving at ω ≤ max(16, √n) u.
     iteration_budget
         Give up when more iterations than this seem to remain. None never gives up before `maxiter`.
+    starts_classically
+        Take classical steps while they converge fast. They need one product with A fewer than a cycle does.
     """
 
     method: str
@@ -52,6 +55,7 @@ class StoppingCriterion(NamedTuple):
     maxiter: int
     iteration_budget: float | None = None
     restart: int = RESTART
+    starts_classically: bool = False
 
     def projected_over_budget(self, iterations: int, first: Array, errors: Array, targets: Array) -> bool:
         """Project each column's mean rate since the start; a short window would misread a plateau."""
@@ -130,6 +134,7 @@ class _Loop:
         self.history: list[float] = []
         self.directions: list[Array] = []
         self.is_over_budget = False
+        self.is_classical = criterion.method == "classical" or criterion.starts_classically
 
     def run(self, x0: Array | None) -> RefinementResult:
         k, b = self.k, self.b
@@ -169,6 +174,9 @@ class _Loop:
                 rows = self.system.select(left)
                 b, x, r, terms, d = (v[rows] for v in (b, x, r, terms, d))
 
+            if self.is_classical and self.criterion.starts_classically:
+                self.is_classical = self._is_fast(active, b, r, d, previous)
+
             # x ← x + dx, where Â dx ≈ b − Â x
             dx = self._correction(active, r, d)
             x, previous = x + dx, errors
@@ -179,6 +187,12 @@ class _Loop:
         if unrefined is not None:
             probe = ProbeResult(best[k:], float(least[-1]), unrefined, self.directions)
         return RefinementResult(status, best[:k], least[:k], tuple(self.history), probe)
+
+    def _is_fast(self, active: Array, b: Array, r: Array, d: Array, previous: Array) -> bool:
+        """Whether the last step shrank every residual by `_FAST`, or left only rounding errors."""
+        if self.iterations == 1:  # ω is small after one solve even if the factors are poor
+            return bool(self.system.to_host((abs(r * d).max(axis=1) <= _FAST * abs(b).max(axis=1)).all()))
+        return bool((self.errors <= np.maximum(_FAST * previous, self.floors))[active].all())
 
     def _improve_guess(self, x0: Array, columns: Array) -> Array:
         """Return x₀ + M⁻¹ (b − Â x₀). Zero takes the place of a guess whose residual is larger than b."""
@@ -214,10 +228,11 @@ class _Loop:
     def _confirm(self, active: Array, b: Array, x: Array, dx: Array, terms: Array) -> bool:
         """Update the errors if the `terms` of x − dx prove that every column has met its target.
 
-        On a CPU, forming them again would take several times as long as the residual itself.
+        For an array on a CPU, forming them again would take several times as long as the residual itself.
         """
         system, is_column = self.system, ~self.is_probe[active]
-        if system.device.is_gpu or not terms_carry_over(system, terms[is_column], dx[is_column]):
+        are_cheap = system.device.is_gpu or system.a.matrix.formula
+        if are_cheap or not terms_carry_over(system, terms[is_column], dx[is_column]):
             return False
         errors = system.to_host(weigh(system, not is_column[-1], b - system.multiply(x), terms))
         if is_met := bool((errors <= (1 - MOST_DRIFT) * self.targets[active]).all()):
@@ -285,13 +300,13 @@ class _Loop:
             self._project(estimates)
             return not self.is_over_budget
 
-        if criterion.method == "gmres":
+        if criterion.method == "gmres" and not self.is_classical:
             operator = flexible
             goals = np.minimum(_LOOSEST_GOAL, _OVERSHOOT * (self.targets / self.errors)[active])
         else:
             # Classical refinement takes dx = M⁻¹ (b − Â x), and GMRES-IR solves M⁻¹ Â dx = that.
             r = self._precondition(r * d, active)
-            if criterion.method == "classical":
+            if self.is_classical:
                 return r
             operator = nested
             goals = np.full(len(active), _NESTED_GOAL)

@@ -55,7 +55,7 @@ def doubt_as_given(request: Request) -> float:
 
 
 def _on_the_host(a: Matrix, dtype: DType) -> Array:
-    matrix = to_host(a.local).astype(dtype, copy=False)
+    matrix = to_host(a.read()).astype(dtype, copy=False)
     return matrix.conj() if a.conjugated else matrix
 
 

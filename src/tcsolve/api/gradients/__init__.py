@@ -6,6 +6,7 @@ from typing import Any
 
 from tcsolve.api.gradients.arguments import Arguments
 from tcsolve.matrix.distributed import DistributedMatrix
+from tcsolve.matrix.formula import FunctionMatrix
 from tcsolve.matrix.inputs.interop import find_tracking, is_instance
 from tcsolve.matrix.inputs.validation import follows_b
 
@@ -15,7 +16,7 @@ _OLDEST_JAX = 0, 10
 
 def find_framework(a: Any, b: Any) -> ModuleType | None:
     """Return the module for the framework to which x belongs, if that differentiates or traces `a` or `b`."""
-    if isinstance(a, DistributedMatrix):  # such a b is refused later, on every rank
+    if isinstance(a, DistributedMatrix | FunctionMatrix):  # such a b is refused later, on every rank
         return None
     owner = b if follows_b(a, b) else a
     for value in (a, b):

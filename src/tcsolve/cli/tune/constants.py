@@ -19,7 +19,7 @@ from tcsolve.device.layout import ceil_div
 from tcsolve.device.profile import Profile
 from tcsolve.factors.lu import LU
 from tcsolve.factors.method import Blocking, PhaseTimer
-from tcsolve.factors.windowed import factor_in_windows
+from tcsolve.factors.right_looking import factor_in_windows
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import FP32, FP64, PRECISIONS, Precision
 

@@ -11,7 +11,7 @@ from tcsolve.device.cuda.launch import C_TYPES, THREADS, address, fields, view
 from tcsolve.device.discovery import load_cupy
 from tcsolve.device.layout import ceil_div, spans
 
-_STRIP = 32  # rows per thread block, as in substitute.cu
+STRIP = 32  # rows per thread block, as in substitute.cu
 _TRIANGLE = struct.Struct("13qd")
 
 
@@ -40,7 +40,7 @@ def substitute(first: Sweep, second: Sweep, b: Array, gather: Array | None, scat
     """Return x with x[:, scatter] = T₂⁻¹ T₁⁻¹ b[:, gather] for FP64 vectors. None means no permutation."""
     cupy, n = load_cupy(), b.shape[1]
     x: Array = cupy.empty(b.shape, b.dtype)
-    triangles, blocks = launch.by_value(first.pack() + second.pack()), 2 * ceil_div(n, _STRIP)
+    triangles, blocks = launch.by_value(first.pack() + second.pack()), 2 * ceil_div(n, STRIP)
     types = ", ".join(C_TYPES[array.dtype.char] for array in (first.t, first.inverses, b))
     for group in spans(0, len(b), launch.VECTORS_PER_READ):
         count = launch.compiled_count(group.stop - group.start)

@@ -49,6 +49,7 @@ def resume(ladder: KeptLadder, reader: Reader, header: Header) -> None:
     ladder.account = header.account
     if saved is None:
         return
+    planner.placement.may_compact = False  # the file holds a work matrix
     made_by = Strategy((saved.precision,), (saved.method,))
     planner.placement.make_room(made_by)
     planner.placement.require_room(made_by)

@@ -103,10 +103,11 @@ def describe(a: Matrix, request: Request, ladder: KeptLadder | None, answers_on_
     }
 
 
-def _describe_factors(factorization: Factorization) -> dict[str, Any]:
+def _describe_factors(factorization: Factorization) -> dict[str, Any] | None:
     method, diagnostics = factorization.method, factorization.diagnostics
     factors = Anchored.of(factorization.factors, factorization.system.a).factors
-    assert isinstance(factors, StoredFactors)
+    if not isinstance(factors, StoredFactors):  # those in 16 bits are made again faster than A is read
+        return None
     norm = diagnostics.inverse_norm
     return {
         "method": _NAMES[type(method)],
