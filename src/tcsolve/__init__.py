@@ -8,7 +8,6 @@ import sys
 
 from tcsolve import gallery, mpi, plots
 from tcsolve.api.formulas import from_function
-from tcsolve.api.gradients.graph_breaks import break_graphs_at
 from tcsolve.api.pairs import Factored, cho_factor, cho_solve, lu_factor, lu_solve
 from tcsolve.api.pickles import register_earlier_names
 from tcsolve.api.reuse import factorize, load
@@ -20,6 +19,7 @@ from tcsolve.errors import (
     ScalingWarning,
     SingularMatrixError,
 )
+from tcsolve.gradients.graph_breaks import break_graphs_at
 from tcsolve.report import Attempt, Report, Status
 from tcsolve.solver import Solver
 from tcsolve.studies.sweep import study

@@ -3,7 +3,7 @@
 import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,15 +23,16 @@ from tcsolve.driver.kept import KeptLadder
 from tcsolve.driver.placement import Handover, Keep
 from tcsolve.driver.routes import detect_structure, keeps_small_factors, solve_kept
 from tcsolve.driver.steps import Factorization
-from tcsolve.errors import not_finite, warn_caller
+from tcsolve.errors import SingularMatrixError, not_finite, warn_caller
 from tcsolve.factors.determinant import Determinant
+from tcsolve.gradients import Inverse, find_framework
 from tcsolve.io.saved.archive import Reader
 from tcsolve.io.saved.factors import resume
 from tcsolve.io.saved.whole import LayOut, read_matrix, replacing_on_root, write_solver
 from tcsolve.matrix.comm import SOLO, require_agreement
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import identify
-from tcsolve.matrix.formula import never_stored
+from tcsolve.matrix.formula import like_b, never_stored
 from tcsolve.matrix.inputs.interop import Restore, restore_like, sample_of
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans, from_vectors, stack_guess, to_vectors
 from tcsolve.matrix.inputs.validation import result_dtype
@@ -79,6 +80,7 @@ class Solver:
     ) -> None:
         """With `may_borrow`, the matrices of updates are not copied."""
         self.shape, self._comm, self._may_borrow = a.shape, a.comm, may_borrow
+        self._updates = 0
         self._lock = threading.RLock()  # whatever `_take` sets is read and written under it
         self._name = f"the one from call {a.comm.calls} on the communicator"
         self._take(a, request, restore, keep, handover)
@@ -170,6 +172,8 @@ class Solver:
     ) -> Any:
         """Solve for more right-hand sides, with every guarantee of `tcsolve.solve` or `tcsolve.lstsq`.
 
+        PyTorch and JAX can differentiate it in `b`, until the solver is updated or closed.
+
         Parameters
         ----------
         b : array_like or DistributedMatrix
@@ -182,16 +186,17 @@ class Solver:
             the new factors.
         x0 : array_like, optional
             A guess in the shape of x, which saves iterations. It is ignored in a column whose residual
-            would exceed b, and where the matrix has its own FP64 factors.
+            would exceed b, where the matrix has its own FP64 factors, and if `b` is differentiated.
 
         Returns
         -------
         array
-            x, of the same kind and on the same device as the matrix was; for a formula, as `b` is.
+            x, of the same kind and on the same device as the matrix was; or as `b`, if that alone is
+            PyTorch's or JAX's, or if the matrix is a formula.
         """
         if x0 is tol is maxiter is None and (x := self._solve_usual(b, trans, refine)) is not None:
             return x
-        return self._solve(b, trans, False, x0, tol=tol, refine=refine, maxiter=maxiter).x
+        return self._solve_any(b, trans, x0, tol=tol, refine=refine, maxiter=maxiter)
 
     def solve_with_report(
         self,
@@ -223,7 +228,33 @@ class Solver:
                 return None
             return self._restore(solution.x.T.astype(b.dtype, order="C", copy=False).reshape(b.shape))
 
-    def _solve(
+    def _solve_any(self, b: Any, trans: Trans, x0: Any = None, **options: Any) -> Any:
+        """Return x, for a b that may be differentiated."""
+        if not (self._comm is SOLO and (framework := find_framework(None, b))):
+            return self._solve(b, trans, False, x0, **options).x
+        require_one_of("trans", trans, _TRANS)
+        with self._lock:
+            solve = partial(self._solve_arrays, updates=self._updates, **options)
+            inverse = Inverse(solve, self.shape, self.dtype, self._restore)
+        return framework.apply(inverse, b, trans)
+
+    def _solve_arrays(self, b: Array, trans: Trans, updates: int | None = None, **options: Any) -> Array:
+        """Return x on the device of b. With `updates`, the matrix has to be the one that it was then."""
+        with self._comm.guard(), self._lock:
+            if updates not in (None, self._updates):
+                raise ValueError(
+                    "the solver was updated after this solve was differentiated or compiled, so its matrix "
+                    "has gone: take the derivatives before the update, or factorize each matrix"
+                )
+            x: Array = self._solve(b, trans, False, restore=like_b, **options).x
+            return x
+
+    def _solve(self, *arguments: Any, **options: Any) -> Answer:
+        found = self._answer(*arguments, **options)
+        warn_caller(found.warning)
+        return found
+
+    def _answer(
         self,
         b: Any,
         trans: Trans,
@@ -231,6 +262,7 @@ class Solver:
         x0: Any = None,
         check_finite: bool | None = None,
         estimates: bool = True,
+        restore: Restore | None = None,
         **options: Any,
     ) -> Answer:
         with self._comm.guard(), ExitStack() as held:
@@ -239,6 +271,7 @@ class Solver:
             given, b = b, unwrap_operand(b, "b", self._comm)
             x0 = None if x0 is None else unwrap_operand(x0, "x0", self._comm)
             held.enter_context(self._lock)
+            restore = resolve(restore or self._restore, given, self._comm is not SOLO)
             settings = override(self._request.settings, options)
             check_finite = self._request.check_finite if check_finite is None else check_finite
             shape = self.shape if trans == "N" else self.shape[::-1]
@@ -257,14 +290,13 @@ class Solver:
                 request = request._replace(trans=trans, wants_report=report, wants_estimates=estimates)
                 found = None
                 if self._small and not isinstance(b, Matrix):
-                    found = answer_if_small(self._small, b, layout, request, self._restore)
+                    found = answer_if_small(self._small, b, layout, request, restore)
                 if found is None:
                     a = self._get_ladder() or self._home.xp.empty(self.shape)
                     if isinstance(b, Matrix):
                         found = answer_in_groups(a, b, x0, shape, request)
                     else:
-                        found = answer(a, b, layout, request._replace(x0=x0), resolve(self._restore, given))
-        warn_caller(found.warning)
+                        found = answer(a, b, layout, request._replace(x0=x0), restore)
         return found
 
     def _reset_options(self, *names: str) -> None:
@@ -276,19 +308,31 @@ class Solver:
             )
             self._unrefined = None
 
-    def aspreconditioner(self) -> Any:
-        """Return one unrefined solve with the factors, as a ``LinearOperator``.
+    def asoperator(self) -> Any:
+        """Return the inverse as a ``LinearOperator``, every product with which is checked like any solve.
 
-        It is CuPy's kind of operator if the matrix was on a GPU, and SciPy's otherwise. Pass it as ``M``
-        to an iterative solver for a nearby matrix.
+        It is CuPy's kind of operator if the matrix was on a GPU, and SciPy's otherwise. Pass it as ``OPinv``
+        to ``eigsh``, or form a Schur complement with it. For a rectangular matrix it is the pseudoinverse.
+        It follows the solver through its updates.
         """
+        return self._make_operator(self._solve_arrays)
+
+    def aspreconditioner(self) -> Any:
+        """Return one unrefined solve with the factors, as the same kind of operator as `asoperator` does.
+
+        Pass it as ``M`` to an iterative solver for a nearby matrix. It is only as accurate as the factors.
+        Where the inverse itself is meant, as for eigenvalues or a Schur complement, use `asoperator`.
+        """
+        return self._make_operator(self._apply)
+
+    def _make_operator(self, solve: Callable[..., Array]) -> Any:
         import scipy.sparse.linalg  # slow, and seldom needed
 
         with self._lock:
             is_on_gpu, dtype = self._home.is_gpu, self.dtype
         linalg = load_cupy("cupyx.scipy.sparse.linalg") if is_on_gpu else scipy.sparse.linalg
-        forward, adjoint = partial(self._apply, trans="N"), partial(self._apply, trans="C")
-        return linalg.LinearOperator(self.shape[::-1], forward, adjoint, matmat=forward, dtype=dtype)
+        forward, adjoint = partial(solve, trans="N"), partial(solve, trans="C")
+        return linalg.LinearOperator(self.shape[::-1], forward, adjoint, forward, dtype, adjoint)
 
     def _apply(self, b: Array, trans: Trans) -> Array:
         with self._comm.guard(), self._turn("a preconditioner", vector=b, trans=trans):
@@ -311,6 +355,18 @@ class Solver:
                 x = from_vectors(vectors, columns.shape[1], trans).T
                 x = system.device.to_dtype(x, dtype)
                 return device_of(b).to_device(x.reshape(-1, *b.shape[1:]))
+
+    def rcond(self) -> float:
+        """Return the estimate of the reciprocal condition number that a `Report` gives, without a warning.
+
+        It costs about ten solves with the factors, and may make the solver climb. It is 0 for a matrix that
+        a solve would refuse as singular.
+        """
+        b = np.random.default_rng(0).standard_normal(self.shape[0], np.float32)
+        try:
+            return float(self._answer(b, "N", True, restore=like_b).reports.rcond)
+        except SingularMatrixError:
+            return 0.0
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the natural logarithm of the determinant, as `numpy.linalg.slogdet` does.
@@ -380,6 +436,7 @@ class Solver:
                 declared, earlier = self._ladder.expect_of_next(declared), self._ladder.factors_for_reuse()
             if earlier:
                 handover = Handover(stored_maxima, earlier.method.device, earlier.factors.factors.nbytes)
+            self._updates += 1
             self._release(_EMPTIED)  # the old matrix makes room for the new
             self._take(matrix, declared, restore, keep, handover)
             if self._ladder and earlier:

@@ -8,8 +8,9 @@ import scipy.linalg
 from support import LADDER, assert_contract, geometric, host, normal, omega
 
 import tcsolve
-from tcsolve.api.gradients import Arguments
-from tcsolve.api.gradients.factors import solve_and_keep
+from tcsolve.api.reuse import unfactored
+from tcsolve.gradients import Arguments
+from tcsolve.gradients.factors import solve_and_keep
 
 N = 24
 
@@ -99,7 +100,7 @@ def test_one_small_system_has_one_answer_whichever_function_solves_it(a, argumen
     b, transposed = normal(N, 2, dtype=a.dtype), trans == "T"
     x = tcsolve.solve(a, b, transposed=transposed, **arguments)
     pair = tcsolve.cho_factor(a) if arguments else tcsolve.lu_factor(a)
-    asked = Arguments(tcsolve.solve, False, True, arguments.get("assume_a"), {})
+    asked = Arguments(tcsolve.solve, unfactored, False, True, arguments.get("assume_a"), {})
     assert_contract(a.T if transposed else a, x, b)
     assert np.array_equal(x, tcsolve.factorize(a, **arguments).solve(b, trans))
     assert np.array_equal(x, tcsolve.lu_solve(pair, b, int(transposed)))

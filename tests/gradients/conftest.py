@@ -5,13 +5,13 @@ import weakref
 import numpy as np
 import pytest
 
-from tcsolve.api.gradients import tickets
-from tcsolve.api.gradients.factors import KeptSystems
 from tcsolve.device.cuda.stacks import BatchedFactors
 from tcsolve.direct import host_batch, lapack
 from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.lu import LU
 from tcsolve.factors.qr import QR
+from tcsolve.gradients import tickets
+from tcsolve.gradients.factors import KeptSystems
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@
 import importlib
 import os
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 from support import ROOT, normal
+
+import tcsolve
 
 MIRRORED = [{"assume_a": name, "lower": lower} for name in ("sym", "her", "pos") for lower in (False, True)]
 UNMIRRORED = ["general", "diagonal", "tridiagonal", "banded", "upper triangular", "lower triangular"]
@@ -24,6 +27,26 @@ SHAPES = [  # of a and of b
 EMPTY_SHAPES = [((0, 0), (0,)), ((3, 3), (3, 0)), ((0, 3, 3), (3, 2)), ((3, 3), (0, 3, 2))]
 # The shape of a, and options: one small matrix, a stack, the ladder by size, and the ladder by choice.
 ROUTES = [((5, 5), {}), ((4, 5, 5), {}), ((130, 130), {}), ((2, 5, 5), {"precision": "fp16"})]
+
+
+def keep(kind, dtype):
+    """Factor once. Return the function from b to x, the same from NumPy, and a b."""
+    shape = {"batch": (2, 1, 5, 5), "tall": (7, 5)}.get(kind, (5, 5))
+    a = normal(*shape, dtype=dtype) + 4 * np.eye(*shape[-2:])
+    if kind == "cho_solve":
+        a = a @ a.conj().T
+        return partial(tcsolve.cho_solve, tcsolve.cho_factor(a)), partial(np.linalg.solve, a), sides(5, 2)
+    if kind == "batch":
+        solve = partial(tcsolve.lu_solve, tcsolve.lu_factor(a), trans=1)
+        return solve, partial(np.linalg.solve, a.mT), sides(3, 5, 1)
+    if kind == "lu_solve":
+        solve = partial(tcsolve.lu_solve, tcsolve.lu_factor(a), trans=2)
+        return solve, partial(np.linalg.solve, a.conj().T), normal(5, dtype=complex)
+    solver = tcsolve.factorize(a, precision="fp16" if kind == "ladder" else "auto")
+    return solver.solve, np.linalg.pinv(a).__matmul__, normal(len(a), dtype=dtype)
+
+
+KEPT = "small", "ladder", "tall", "lu_solve", "cho_solve", "batch"
 
 
 def count_factorizations(shape, options, on_gpu, solves):

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 from gradient_cases import (
     EMPTY_SHAPES,
+    KEPT,
     ROUTES,
     SHAPES,
     STRUCTURES,
     assert_close,
     count_factorizations,
+    keep,
     label,
     matrices,
     require,
@@ -396,10 +398,36 @@ def test_the_manuals_example(factorizations):
     assert len(factorizations) == 1
 
 
+@eager_and_compiled
+@pytest.mark.parametrize(("kind", "dtype"), [*zip(KEPT, [float, complex] * 3, strict=True)])
+def test_kept_factors_pass_the_checker(wrap, kind, dtype, factorizations):
+    solve, reference, b = keep(kind, dtype)
+    before = len(factorizations)
+    assert_close(wrap(solve)(jnp.asarray(b)), reference(b))
+    assert_close(wrap(jax.vmap(solve))(jnp.stack([b, 2 * b]))[1], 2 * reference(b))
+    check_grads(wrap(lambda b: solve(jnp.asarray(b))), (b,), order=2)
+    assert len(factorizations) == before == (2 if kind == "batch" else 1)
+
+
+def test_implicit_steps_under_scan(factorizations):
+    a, start = normal(20, 20) + 9 * np.eye(20), normal(20)
+    solver = tcsolve.factorize(a, precision="fp16")
+
+    def loss(step, u):
+        return (lax.scan(lambda u, _: (step(jnp.tanh(u)), None), u, length=3)[0] ** 2).sum()
+
+    compiled = jax.jit(jax.grad(partial(loss, solver.solve)))
+    assert_close(compiled(start), jax.grad(partial(loss, partial(jnp.linalg.solve, a)))(start))
+    assert len(factorizations) == 1
+    solver.update(2 * a)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="the solver was updated"):
+        compiled(start).block_until_ready()
+
+
 def test_other_calls_refuse_to_be_traced():
     a, b = matrices(3, 3), sides(3)
     solver = tcsolve.factorize(a)
-    calls = [solver.solve, solver.solve_with_report, lambda b: tcsolve.factorize(a * b)]
+    calls = [solver.solve_with_report, lambda b: tcsolve.factorize(a * b)]
     calls += [partial(f, a) for f in (tcsolve.lstsq, tcsolve.lstsq_with_report, tcsolve.solve_with_report)]
     for call in calls:
         for transform in (jax.jit, jax.grad):

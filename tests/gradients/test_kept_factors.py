@@ -9,13 +9,14 @@ from scipy.linalg import LinAlgWarning
 from support import U, assert_contract, geometric, host, omega, wilkinson
 
 import tcsolve
-from tcsolve.api.gradients import Arguments, buffers, tickets
-from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
+from tcsolve.api.reuse import unfactored
+from tcsolve.gradients import Arguments, buffers, tickets
+from tcsolve.gradients.factors import KeptSystems, solve_and_keep
 from tcsolve.matrix.structure import declared
 
 
 def request(assume_a=None, lower=False, check_finite=True, **options):
-    return Arguments(tcsolve.solve, lower, check_finite, assume_a, options)
+    return Arguments(tcsolve.solve, unfactored, lower, check_finite, assume_a, options)
 
 
 def assert_solved(a, x, b, transposed):

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from gradient_cases import (
     EMPTY_SHAPES,
+    KEPT,
     ROUTES,
     SHAPES,
     STRUCTURES,
     assert_close,
     count_factorizations,
+    keep,
     label,
     matrices,
     require,
@@ -369,10 +371,49 @@ def test_a_recorded_graph_is_refused():
         func.functionalize(tcsolve.solve)(a, b)
 
 
+@pytest.mark.parametrize("dtype", [float, complex])
+@pytest.mark.parametrize("kind", KEPT)
+def test_kept_factors_pass_the_checkers(kind, dtype, factorizations):
+    solve, reference, b = keep(kind, dtype)
+    before = len(factorizations)
+    assert_close(solve(leaf(b)).detach().resolve_conj(), reference(b))
+    assert_close(solve(torch.tensor(b)), reference(b))
+    assert_close(func.vmap(solve)(torch.tensor(np.stack([b, 2 * b])))[1].resolve_conj(), 2 * reference(b))
+    batched = {"check_batched_grad": True, "check_forward_ad": True, "check_batched_forward_grad": True}
+    assert torch.autograd.gradcheck(solve, leaf(b), **batched)
+    assert torch.autograd.gradgradcheck(solve, leaf(b), check_fwd_over_rev=True)
+    assert len(factorizations) == before == (2 if kind == "batch" else 1)
+
+
+def test_an_implicit_step_in_a_training_loop(device, factorizations):
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    a = torch.tensor(normal(20, 20) + 9 * np.eye(20), device=device)
+    solver, start = tcsolve.factorize(a, precision="fp16"), leaf(normal(20).astype("f"))
+    gradients = []
+    for step in solver.solve, lambda u: torch.linalg.solve(a, u.to(a)):
+        u = start
+        for _ in range(3):
+            u = step(u.tanh())
+        gradients += torch.autograd.grad(u.square().sum(), start)
+    assert torch.allclose(*gradients, rtol=1e-5, atol=0) and len(factorizations) == 1
+
+
+def test_no_gradient_comes_from_another_matrix():
+    solver, b = tcsolve.factorize(2 * np.eye(3)), leaf(np.ones(3))
+    x = solver.solve(b, x0=b)
+    assert torch.autograd.grad(x, b, torch.tensor([np.inf, 0, 0]), retain_graph=True)[0].isnan().all()
+    solver.update(4 * np.eye(3))
+    with pytest.raises(ValueError, match="the solver was updated"):
+        x.sum().backward()
+    solver.solve(b).sum().backward()
+    assert b.grad.tolist() == [0.25] * 3
+
+
 def test_other_calls_refuse_to_lose_a_derivative():
     a, b = torch.tensor(matrices(3, 3)), torch.tensor(sides(3))
     solver = tcsolve.factorize(a)
-    calls = [solver.solve, solver.solve_with_report, lambda b: tcsolve.factorize(b.diag())]
+    calls = [solver.solve_with_report, lambda b: tcsolve.factorize(b.diag())]
     calls += [partial(f, a) for f in (tcsolve.lstsq, tcsolve.lstsq_with_report, tcsolve.solve_with_report)]
     for call in calls:
         with pytest.raises(ValueError, match=r"needs gradients.*Only tcsolve\.solve.*detach"):

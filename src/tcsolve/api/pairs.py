@@ -1,5 +1,6 @@
 """SciPy's pairs of a factorization and a solve, over a solver."""
 
+from functools import partial
 from typing import Any, NoReturn, Unpack
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from tcsolve.api.reuse import unfactored
 from tcsolve.arrays import Array
 from tcsolve.device import device_of
-from tcsolve.driver.dispatch import guard_of, unwrap_matrix, unwrap_operand
+from tcsolve.driver.dispatch import guard_of, resolve, unwrap_matrix, unwrap_operand
 from tcsolve.errors import LinAlgWarning, SingularMatrixError, warn_caller
+from tcsolve.gradients import Inverse, find_framework
 from tcsolve.matrix.comm import SOLO
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
@@ -78,6 +80,8 @@ def lu_solve(
 ) -> Any:
     """Solve with what `lu_factor` returned, or any `Solver`, under the contract of `solve`.
 
+    PyTorch and JAX can differentiate it, and `cho_solve`, in `b`.
+
     Parameters
     ----------
     b : (N,) or (..., N, K) array_like
@@ -123,7 +127,7 @@ def _solve(factored: Any, b: Any, trans: int, check_finite: bool, maker: str) ->
         if not (isinstance(trans, int | np.integer) and 0 <= trans <= 2):
             raise ValueError(f"trans must be 0, 1 or 2, not {trans!r}")
         if isinstance(factored, Solver):
-            return factored._solve(b, _TRANS[trans], False, check_finite=check_finite).x
+            return factored._solve_any(b, _TRANS[trans], check_finite=check_finite)
         return factored.solve(b, _TRANS[trans], check_finite)
 
 
@@ -165,7 +169,7 @@ class Factored(_NoArrays):
             return x
         if self._comm is SOLO and isinstance(b, DistributedMatrix):  # even on one rank, as `solve` does
             distributed_operand(b, "b", None)
-        return self._solver._solve(b, trans, False, check_finite=check_finite).x
+        return self._solver._solve_any(b, trans, check_finite=check_finite)
 
     def slogdet(self, atol: float | None = None) -> LogDeterminant:
         """Return the sign and the logarithm of the determinant, as `Solver.slogdet` does."""
@@ -196,15 +200,21 @@ class FactoredBatch(_NoArrays):
         self.warning = next((each.warning for each in self._each if each.warning), None)
 
     def solve(self, b: Any, trans: Trans, check_finite: bool) -> Any:
+        if framework := find_framework(None, b):
+            solve = partial(self._solve, check_finite=check_finite, restore=lambda x: x)
+            return framework.apply(Inverse(solve, self.shape, self._dtype, self._restore), b, trans)
+        return self._solve(b, trans, check_finite, resolve(self._restore, b))
+
+    def _solve(self, b: Any, trans: Trans, check_finite: bool, restore: Restore) -> Any:
         b = unwrap_operand(b, "b", None)
         layout = RhsLayout(self.shape, b.shape, scalar_divides=False)
         dtype = result_dtype(self._dtype, b.dtype)
         pairs = zip(self._each, layout.stack(b), strict=True)
         solutions = [each.solve(columns, trans, check_finite) for each, columns in pairs]
         if not solutions:
-            return self._restore(np.empty(layout.x_shape, dtype))
+            return restore(np.empty(layout.x_shape, dtype))
         with (device := device_of(solutions[0])).active():
-            return self._restore(layout.unstack(device.xp.stack(solutions), dtype))
+            return restore(layout.unstack(device.xp.stack(solutions), dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_restore": sample_of(self._restore)}

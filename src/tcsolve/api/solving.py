@@ -6,17 +6,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tcsolve.api.gradients import Arguments, find_framework
+from tcsolve.api.reuse import unfactored
 from tcsolve.arrays import Array
 from tcsolve.driver.dispatch import Answer, answer, beside_x, guard_of, resolve, unwrap_matrix, unwrap_operand
 from tcsolve.driver.routes import defers_check_of_b
 from tcsolve.errors import warn_caller
+from tcsolve.gradients import Arguments, find_framework
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix
-from tcsolve.matrix.formula import like_b
 from tcsolve.matrix.inputs.interop import Restore
 from tcsolve.matrix.inputs.rhs import RhsLayout, Trans
-from tcsolve.matrix.inputs.validation import follows_b, lapack_dtype, require_finite, result_dtype
+from tcsolve.matrix.inputs.validation import lapack_dtype, require_finite, result_dtype
 from tcsolve.matrix.request import Request, ScipyCall
 from tcsolve.matrix.structure import Problem, declared
 from tcsolve.options import Options, Settings, parse, require_one_of
@@ -126,7 +126,7 @@ def solve(
     """
     if not (type(a) is type(b) is np.ndarray) and (framework := find_framework(a, b)):
         return framework.solve(
-            a, b, Arguments(solve, lower, check_finite, assume_a, options), bool(transposed)
+            a, b, Arguments(solve, unfactored, lower, check_finite, assume_a, options), bool(transposed)
         )
     return _solve(a, b, lower, check_finite, assume_a, transposed, options, report=False).x
 
@@ -285,9 +285,7 @@ def _lstsq(
 
 def _unwrap_system(a: Any, b: Any, settings: Settings) -> tuple[Matrix | Array, Matrix | Array, Restore]:
     matrix, restore = unwrap_matrix(a, settings)
-    if follows_b(a, b) and not isinstance(matrix, Matrix):
-        restore = like_b
-    restore = resolve(restore, b)
+    restore = resolve(restore, b, isinstance(a, DistributedMatrix))
     return matrix, unwrap_operand(b, "b", matrix.comm if isinstance(matrix, Matrix) else None), restore
 
 

@@ -17,7 +17,7 @@ from tcsolve.matrix.comm import SOLO, Comm
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.distributed import DistributedMatrix, distributed_operand
 from tcsolve.matrix.formula import FunctionMatrix, Passes, like_b
-from tcsolve.matrix.inputs.interop import Restore
+from tcsolve.matrix.inputs.interop import Restore, framework_of, is_of_framework
 from tcsolve.matrix.inputs.rhs import RhsLayout
 from tcsolve.matrix.inputs.validation import as_stored, require_finite, unwrap
 from tcsolve.matrix.request import Request
@@ -55,9 +55,13 @@ def unwrap_matrix(a: Any, settings: Settings) -> tuple[Matrix | Array, Restore]:
     )
 
 
-def resolve(restore: Restore, b: Any) -> Restore:
-    """Return the conversion of x, now that b is known."""
-    return unwrap(b, "b")[1] if restore is like_b and not isinstance(b, DistributedMatrix) else restore
+def resolve(restore: Restore, b: Any, is_distributed: bool = False) -> Restore:
+    """Return the conversion of x: that of b if A is a formula, or if b alone is PyTorch's or JAX's."""
+    is_alone = (
+        type(b) is not np.ndarray and is_of_framework(b) and not (is_distributed or framework_of(restore))
+    )
+    is_like_b = is_alone or (restore is like_b and not isinstance(b, DistributedMatrix))
+    return unwrap(b, "b")[1] if is_like_b else restore
 
 
 def unwrap_operand(value: Any, name: str, comm: Comm | None) -> Matrix | Array:

@@ -31,6 +31,11 @@ def restore_like(sample: Any) -> Restore:
     return (lambda x: x) if sample is None else unwrap_foreign(sample, "a")[1]
 
 
+def framework_of(restore: Restore) -> Any:
+    """Return the module of the arrays that `restore` makes, if that is PyTorch's or JAX's."""
+    return getattr(restore, "framework", None)
+
+
 def is_instance(value: Any, module: str, name: str) -> bool:
     """Whether `value` is an instance of `module.name`. The test does not import the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
@@ -80,8 +85,8 @@ def _sparse(name: str) -> ValueError:
 
 def _untraceable(cause: str, remedy: str) -> ValueError:
     return ValueError(
-        f"{cause}, and this call is not differentiable. Only tcsolve.solve is, in one framework at a time "
-        f"and without MPI: use that, or {remedy}"
+        f"{cause}, and this call is not differentiable. Only tcsolve.solve is, and a solver's solve in b, "
+        f"in one framework at a time and without MPI: use those, or {remedy}"
     )
 
 
@@ -149,4 +154,5 @@ def _through_dlpack(value: Any, namespace: Any) -> tuple[Array, Restore]:
             warn_caller(LinAlgWarning(f"{text}: set jax_enable_x64, or pass float32 arrays alone."))
         return answer
 
+    vars(restore)["framework"] = namespace if is_of_framework(value) else None
     return array, restore

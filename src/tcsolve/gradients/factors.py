@@ -1,19 +1,19 @@
 """The matrices of a solve, kept with their factors for its derivatives. Arrays are NumPy's or CuPy's."""
 
 import threading
+from typing import Any
 
 import numpy as np
 
-from tcsolve.api.gradients.arguments import Arguments
-from tcsolve.api.reuse import unfactored
 from tcsolve.arrays import Array
 from tcsolve.device import device_of
 from tcsolve.driver.routes import solve_together
 from tcsolve.errors import LinAlgWarning, warn_caller
+from tcsolve.gradients.arguments import Arguments
+from tcsolve.gradients.inverse import solve_finite_columns
 from tcsolve.matrix.inputs.validation import require_finite
 from tcsolve.matrix.request import Request
 from tcsolve.matrix.structure import Problem
-from tcsolve.solver import Solver
 
 
 class KeptSystems:
@@ -28,7 +28,7 @@ class KeptSystems:
         with self.home.active():
             self._a = a.copy(order="C").reshape(-1, *a.shape[-2:])
         self._lock = threading.Lock()
-        self._solvers: dict[int, Solver] = {}
+        self._solvers: dict[int, Any] = {}
         problem = Problem(arguments.structure, arguments.assume_a)
         self._request = Request(problem, arguments.settings, b.dtype, check_finite=False)
 
@@ -71,22 +71,13 @@ class KeptSystems:
             return x.reshape(b.shape)
 
     def solve_for_derivative(self, b: Array, transposed: bool) -> Array:
-        """A column that is not finite gives NaN, and no error: scaled losses overflow by design.
-
-        So does a matrix of zeros, which JAX's vmap puts in the branch of a `cond` that was not taken.
-        """
-        xp = self.home.xp
-        with self.home.active():
-            b = self.home.to_device(b)
-            is_finite = xp.isfinite(b).all(axis=-2, keepdims=True)
-            x = self.solve(xp.where(is_finite, b, 0), transposed, skips_zeros=True)
-            return xp.where(is_finite, x, np.nan)
+        """A matrix of zeros gives NaN, since JAX's vmap puts one in a branch of `cond` that was not taken."""
+        return solve_finite_columns(lambda v: self.solve(v, transposed, True), self.home.to_device(b))
 
     def _solve_alone(self, i: int, b: Array, transposed: bool) -> Array:
         try:
             if i not in self._solvers:
-                keywords = self._arguments.keywords
-                self._solvers[i] = unfactored(self._a[i], overwrite_a=True, check_finite=False, **keywords)
+                self._solvers[i] = self._arguments.make_solver(self._a[i])
             x: Array = self._solvers[i].solve(b, "T" if transposed else "N")
         except ValueError as error:  # LinAlgError is one
             if len(self._a) > 1:

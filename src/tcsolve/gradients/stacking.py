@@ -57,9 +57,14 @@ def stack_mapped(xp: Any, a: Any, b: Any, a_axis: int | None, b_axis: int | None
         a = _move(xp, a, a_axis, 0)
         b = xp.broadcast_to(b, (a.shape[0], *b.shape)) if b_axis is None else _move(xp, b, b_axis, 0)
         return a, b, lambda x: x
-    b = _move(xp, b, b_axis, -1)
+    return a, *stack_as_columns(xp, b, b_axis)
+
+
+def stack_as_columns(xp: Any, b: Any, axis: int | None) -> tuple[Any, Unstack]:
+    """Take in the axis of a `vmap` that b alone has."""
+    b = _move(xp, b, axis, -1)
     *rest, k, size = b.shape
-    return a, b.reshape(*rest, k * size), lambda x: _move(xp, x.reshape(*rest, k, size), -1, 0)
+    return b.reshape(*rest, k * size), lambda x: _move(xp, x.reshape(*x.shape[:-1], k, size), -1, 0)
 
 
 def _move(xp: Any, array: Any, source: int | None, destination: int) -> Any:

@@ -1,16 +1,17 @@
-"""Derivatives of `solve` in PyTorch and JAX. A framework's file is imported when it is first needed."""
+"""Derivatives of solves in PyTorch and JAX. A framework's file is imported when it is first needed."""
 
 import sys
 from types import ModuleType
 from typing import Any
 
-from tcsolve.api.gradients.arguments import Arguments
+from tcsolve.gradients.arguments import Arguments
+from tcsolve.gradients.inverse import Inverse
 from tcsolve.matrix.distributed import DistributedMatrix
 from tcsolve.matrix.formula import FunctionMatrix
 from tcsolve.matrix.inputs.interop import find_tracking, is_instance
 from tcsolve.matrix.inputs.validation import follows_b
 
-__all__ = ["Arguments", "find_framework"]
+__all__ = ["Arguments", "Inverse", "find_framework"]
 _OLDEST_JAX = 0, 10
 
 
@@ -22,11 +23,11 @@ def find_framework(a: Any, b: Any) -> ModuleType | None:
     for value in (a, b):
         if is_instance(value, "jax.core", "Tracer") and is_instance(owner, "jax", "Array"):
             _require_recent(sys.modules["jax"])
-            from tcsolve.api.gradients import in_jax
+            from tcsolve.gradients import in_jax
 
             return in_jax
         if all(is_instance(each, "torch", "Tensor") for each in (value, owner)) and find_tracking(value):
-            from tcsolve.api.gradients import in_torch
+            from tcsolve.gradients import in_torch
 
             return in_torch
     return None

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 # Methods that Python or SciPy calls for the user.
-_CALLED_BACK = "__matmul__", "__getstate__", "__setstate__", "_apply"
+_CALLED_BACK = "__matmul__", "__getstate__", "__setstate__", "_apply", "_solve_arrays"
 
 
 @cache

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsolve.api.gradients.factors import KeptSystems
 from tcsolve.arrays import Array
+from tcsolve.gradients.factors import KeptSystems
 
 SHAPE, DTYPE = (4,), np.dtype(np.int32)  # 128 random bits, in a type that JAX has without x64
 MOST_WAITING = 1024  # sets of factors whose uses may never come

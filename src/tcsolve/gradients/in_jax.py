@@ -1,6 +1,7 @@
 """`solve` as two JAX primitives: one factors and solves, and one solves again for each derivative.
 
-Both are linear in b, so JAX finds reverse mode by transposing the tangent's rule.
+A third applies the inverse that a solver keeps.
+All are linear in b, so JAX finds reverse mode by transposing the tangent's rule.
 """
 
 from collections.abc import Sequence
@@ -16,12 +17,14 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from tcsolve.api.gradients import buffers, rules, stacking, tickets
-from tcsolve.api.gradients.arguments import Arguments
-from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
 from tcsolve.arrays import Array, DType
-from tcsolve.device import is_cupy, to_host
+from tcsolve.device import device_of, is_cupy, to_host
 from tcsolve.errors import LinAlgWarning, warn_caller
+from tcsolve.gradients import buffers, rules, stacking, tickets
+from tcsolve.gradients.arguments import Arguments
+from tcsolve.gradients.factors import KeptSystems, solve_and_keep
+from tcsolve.gradients.inverse import Inverse
+from tcsolve.matrix.inputs.rhs import Trans
 from tcsolve.matrix.inputs.validation import unwrap
 
 # a, b → x, ticket. The factors are kept for `uses` derivatives.
@@ -29,6 +32,8 @@ _first = Primitive("tcsolve_solve")
 _first.multiple_results = True
 # a, b, ticket → x. It is one of those uses if it `counts`.
 _again = Primitive("tcsolve_solve_again")
+# b → x, for a fixed `inverse`
+_fixed = Primitive("tcsolve_apply_inverse")
 
 
 def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
@@ -37,15 +42,27 @@ def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
     return unstack(_first.bind(a, b, arguments=arguments, transposed=transposed, uses=0)[0])
 
 
+def apply(inverse: Inverse, b: Any, trans: Trans) -> Any:
+    def bind(columns: Any, inverse: Inverse, transposed: bool, is_derivative: bool) -> Any:
+        return _fixed.bind(columns, inverse=inverse, transposed=transposed, is_derivative=is_derivative)
+
+    return inverse.express(jnp, bind, _convert(b, _choose_dtypes(inverse, b)[1]), trans)
+
+
 def _to_arrays(a: Any, b: Any) -> tuple[Any, Any]:
     a = a if isinstance(a, jax.Array) else unwrap(a, "a")[0]
     b = b if isinstance(b, jax.Array) else unwrap(b, "b")[0]
+    a_dtype, b_dtype = _choose_dtypes(a, b)
+    return _convert(a, a_dtype), _convert(b, b_dtype)
+
+
+def _choose_dtypes(a: Any, b: Any) -> tuple[DType, DType]:
     wanted = stacking.choose_dtypes(_numpy_dtype(a), _numpy_dtype(b))
     a_dtype, b_dtype = map(jax.dtypes.canonicalize_dtype, wanted)
     if b_dtype != wanted[1]:
         text = f"The answer should be {wanted[1]}, and JAX has rounded the system to {b_dtype}"
         warn_caller(LinAlgWarning(f"{text}: set jax_enable_x64, or pass float32 arrays alone."))
-    return _convert(a, a_dtype), _convert(b, b_dtype)
+    return a_dtype, b_dtype
 
 
 def _vary_alike(a: Any, b: Any) -> list[Any]:
@@ -224,6 +241,37 @@ def _map_again(operands: Sequence[Any], axes: Sequence[int | None], **parameters
     return unstack(_again.bind(a, b, ticket, **parameters)), 0
 
 
+# ---- A solver's inverse
+
+
+def _apply_inverse(b: Array, *, inverse: Inverse, transposed: bool, is_derivative: bool) -> list[Array]:
+    x = inverse.apply(b, transposed, is_derivative)
+    with (device := device_of(x)).active():
+        return [device.to_dtype(x, b.dtype)]
+
+
+def _apply_at_once(b: Any, **parameters: Any) -> Any:
+    sides, restore = unwrap(jnp.asarray(b), "b")
+    return restore(_apply_inverse(sides, **parameters)[0])
+
+
+def _describe_x(b: Any, *, inverse: Inverse, transposed: bool, **_: Any) -> Any:
+    return b.update(shape=inverse.lay_out(b.shape, transposed).x_shape, weak_type=False)
+
+
+def _jvp_of_fixed(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+    return _fixed.bind(*primals, **parameters), _fixed.bind(*tangents, **parameters | {"is_derivative": True})
+
+
+def _transpose_fixed(cotangent: Any, b: Any, *, transposed: bool, **parameters: Any) -> Any:
+    return [_fixed.bind(ad.instantiate_zeros(cotangent), transposed=not transposed, **parameters)]
+
+
+def _map_fixed(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> Any:
+    b, unstack = stacking.stack_as_columns(jnp, operands[0], axes[0])
+    return unstack(_fixed.bind(b, **parameters)), 0
+
+
 def _register(primitive: Primitive, at_once: Any, kernel: Any, jvp: Any, transpose: Any, vmap: Any) -> None:
     """The call has settled the types. A rule can run after the caller's `enable_x64` block has ended."""
 
@@ -243,6 +291,8 @@ def _register(primitive: Primitive, at_once: Any, kernel: Any, jvp: Any, transpo
 
 _register(_first, _first_at_once, _solve_and_count, _jvp_of_first, _transpose_first, _map_first)
 _register(_again, _again_at_once, _solve_by_ticket, _jvp_of_again, _transpose_again, _map_again)
+_register(_fixed, _apply_at_once, _apply_inverse, _jvp_of_fixed, _transpose_fixed, _map_fixed)
+_fixed.def_abstract_eval(_describe_x)
 _first.def_abstract_eval(lambda a, b, **_: (b.update(weak_type=False), _describe_ticket(b)))
 _again.def_abstract_eval(lambda a, b, ticket, **_: b.update(weak_type=False))
 partial_eval.dce_rules[_first] = _prune_first

@@ -1,4 +1,4 @@
-"""`solve` as a `torch.autograd.Function`, whose derivatives are calls of itself."""
+"""`solve`, and a solver's, as `torch.autograd.Function`s whose derivatives are calls of themselves."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from tcsolve.api.gradients import rules, stacking, tickets
-from tcsolve.api.gradients.arguments import Arguments
-from tcsolve.api.gradients.factors import KeptSystems, solve_and_keep
-from tcsolve.api.gradients.graph_breaks import uncompiled
 from tcsolve.arrays import DType
-from tcsolve.matrix.inputs.interop import is_recording, require_dense
-from tcsolve.matrix.inputs.validation import unwrap
+from tcsolve.gradients import rules, stacking, tickets
+from tcsolve.gradients.arguments import Arguments
+from tcsolve.gradients.factors import KeptSystems, solve_and_keep
+from tcsolve.gradients.graph_breaks import uncompiled
+from tcsolve.gradients.inverse import Inverse
+from tcsolve.matrix.inputs.interop import framework_of, is_recording, require_dense
+from tcsolve.matrix.inputs.rhs import Trans
+from tcsolve.matrix.inputs.validation import result_dtype, unwrap
 
 
 def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
@@ -26,6 +28,15 @@ def solve(a: Any, b: Any, arguments: Arguments, transposed: bool) -> Any:
     ticket = tickets.issue()
     tickets.keep_with(ticket, ticket)
     return unstack(_Solve.apply(a, b, torch.from_numpy(ticket), arguments, transposed, False)).to(home)
+
+
+def apply(inverse: Inverse, b: Any, trans: Trans) -> Any:
+    _refuse_recording()
+    b = _accept(b, "b")
+    b = _convert(b, result_dtype(inverse.dtype, _numpy_dtype(b)))
+    if framework_of(inverse.restore) is torch:  # x is where the matrix was
+        b = b.to(inverse.restore(np.zeros(1)).device)
+    return inverse.express(torch, _Apply.apply, b, trans)
 
 
 def _refuse_recording() -> None:
@@ -122,19 +133,59 @@ class _Solve(torch.autograd.Function):
         return unstack(_Solve.apply(a, b, *rest)), 0
 
 
+class _Apply(torch.autograd.Function):
+    """x = A⁻¹ b or A⁻ᵀ b for a fixed A."""
+
+    @staticmethod
+    def forward(b: Any, inverse: Inverse, transposed: bool, is_derivative: bool) -> Any:
+        sides, restore = unwrap(b.detach(), "b")
+        return restore(inverse.apply(sides, transposed, is_derivative))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], x: Any) -> None:
+        _, ctx.inverse, ctx.transposed, _ = inputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        return (
+            rules.gradient_of_b(partial(_apply_again, ctx.inverse), ctx.transposed, gradient),
+            None,
+            None,
+            None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, db: Any, *_: None) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):
+            return _apply_again(ctx.inverse, db, ctx.transposed)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], b: Any, *rest: Any) -> tuple[Any, int]:
+        b, unstack = stacking.stack_as_columns(torch, b, axes[0])
+        return unstack(_Apply.apply(b, *rest)), 0
+
+
 def _in_full_precision(tensor: Any) -> AbstractContextManager[object]:
     context: AbstractContextManager[object] = torch.autocast(tensor.device.type, enabled=False)
     return context
 
 
-@uncompiled
 def _solve_again(a: Any, ticket: Any, arguments: Arguments, b: Any, transposed: bool) -> Any:
+    return _call_again(lambda side: _Solve.apply(a, side, ticket, arguments, transposed, True), b)
+
+
+def _apply_again(inverse: Inverse, b: Any, transposed: bool) -> Any:
+    return _call_again(lambda side: _Apply.apply(side, inverse, transposed, True), b)
+
+
+@uncompiled
+def _call_again(function: Callable[[Any], Any], b: Any) -> Any:
     _refuse_recording()
     if not torch._C._functorch.is_legacy_batchedtensor(b):
-        return _Solve.apply(a, b, ticket, arguments, transposed, True)
+        return function(b)
     # The older vmap behind `is_grads_batched` and `vectorize` knows no Function, but loops over an operator.
     key = id(b)
-    _looped[key] = lambda side: _solve_again(a, ticket, arguments, side, transposed)
+    _looped[key] = partial(_call_again, function)
     try:
         return torch.ops.tcsolve.solve_each(b, key)
     finally:
