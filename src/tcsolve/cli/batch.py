@@ -16,16 +16,18 @@ from tcsolve.cli.errors import Exit
 from tcsolve.cli.execute import execute
 from tcsolve.cli.jobs import Entry, Job, read_jobs
 from tcsolve.cli.ranks import Ranks
-from tcsolve.cli.results import Result, append_result, encode, exclusive, exit_status, read_results, stamp
+from tcsolve.cli.results import Result, append_result, encode, exclusive, exit_status, read_results
 from tcsolve.cli.resume import digest, match_results, still_holds
 from tcsolve.cli.solvers import Shared, is_saved_solver, matrix_key
 from tcsolve.io.atomic import remove_partials, replacing
+from tcsolve.io.datasets import merge
 from tcsolve.io.errors import counted
 from tcsolve.io.reading import declared_shape, detect
+from tcsolve.io.source import Source
 
 _PER_JOB = 350  # a solve and its report take about as long as factoring does at this order
 _BYTES_PER_NUMBER = 16  # in typical text
-Group = list[Entry]  # jobs that share a matrix, and so its factors
+Group = list[Entry]  # jobs that share a matrix, or are neighbours in a sweep, and so share factors
 
 
 def run_batch(jobs: Path, results: Path, mpi: bool, progress: bool) -> Exit:
@@ -40,15 +42,18 @@ def run_batch(jobs: Path, results: Path, mpi: bool, progress: bool) -> Exit:
             if result and is_done
         ]
         ranks.from_root(lambda: _rewrite(results, others + finished))
+        sizes = Counter(entry.number for entry in entries)
         hand = _deal([entry for entry, is_done in zip(entries, holds, strict=True) if not is_done], ranks)
         ranks.bind_gpu()
         with ranks.together():  # the results stay locked until every rank has stopped
-            mine = _work(hand, ranks, len(entries), jobs_file, results, progress and ranks.size == 1)
+            mine = _work(hand, ranks, sizes, jobs_file, results, progress and ranks.size == 1)
+        ranks.from_root(held.close)
         statuses = Counter(itertools.chain([str(r["status"]) for r in finished], *ranks.allgather(mine)))
         if ranks.is_root:
             counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
             resumed = f" ({len(finished)} from an earlier run)" if finished else ""
-            show(f"{counted(len(entries), 'job')}: {counts}{resumed}; results in {results}")
+            noun = "job" if len(entries) == len(sizes) else "system"
+            show(f"{counted(len(entries), noun)}: {counts}{resumed}; results in {results}")
             return exit_status(set(statuses))
     return Exit.OK
 
@@ -60,11 +65,15 @@ def _open(
     entries = read_jobs(jobs, results)
     valid = [entry.job for entry in entries if isinstance(entry.job, Job)]
     written = [results, *(path for job in valid for path in (job.output_path, job.factors_path) if path)]
+    containers = list(dict.fromkeys(job.dataset.path for job in valid if job.dataset))
     for folder in {path.parent for path in written}:
         with contextlib.suppress(OSError):  # the job that writes there will report it
             folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(exclusive(results))
-    remove_partials(written)
+    remove_partials([*written, *containers])
+    for container in containers:
+        merge(container)  # what a killed run has left
+        held.callback(merge, container)
     return entries, *match_results(entries, read_results(results), jobs_file)
 
 
@@ -80,7 +89,7 @@ def _deal(entries: list[Entry], ranks: Ranks) -> list[Group]:
         groups: dict[Hashable, Group] = defaultdict(list)
         for entry in entries:
             groups[matrix_key(entry.job) if isinstance(entry.job, Job) else entry.number].append(entry)
-        return list(groups.values())
+        return [run for group in groups.values() for run in _cut(group, ranks.size)]
 
     groups = ranks.from_root(by_matrix)
     if ranks.size == 1:
@@ -94,8 +103,18 @@ def _deal(entries: list[Entry], ranks: Ranks) -> list[Group]:
     return sorted(hand, key=lambda group: group[0].number)
 
 
+def _cut(group: Group, ranks: int) -> list[Group]:
+    """Cut a sweep into a run of neighbours for each rank."""
+    count = min(ranks, len(group)) if _is_sweep(group) else 1
+    return [group[i * len(group) // count : (i + 1) * len(group) // count] for i in range(count)]
+
+
+def _is_sweep(group: Group) -> bool:
+    return isinstance(job := group[0].job, Job) and "sweep" in job.options
+
+
 def _cost(group: Group) -> int:
-    """Return a multiple of the work: m n min(m, n) to factor, and m n for each job."""
+    """Return a multiple of the work: m n min(m, n) to factor, and m n for each job, or more in a sweep."""
     job = group[0].job
     if not isinstance(job, Job):
         return 1
@@ -109,13 +128,13 @@ def _cost(group: Group) -> int:
             )
     except Exception:  # the job will report the cause
         return 1
-    return m * n * (min(m, n) + _PER_JOB * len(group))
+    return m * n * (min(m, n) + (_PER_JOB + min(m, n) // 3 * _is_sweep(group)) * len(group))
 
 
 def _work(
-    hand: list[Group], ranks: Ranks, total: int, jobs_file: str, results: Path, progress: bool
+    hand: list[Group], ranks: Ranks, sizes: Counter[int], jobs_file: str, results: Path, progress: bool
 ) -> list[str]:
-    """Run and record this rank's jobs, and return their statuses."""
+    """Run and record this rank's jobs, and return their statuses. `sizes` counts each job's systems."""
     statuses: list[str] = []
     for group in hand:
         shared = Shared(len(group))
@@ -123,15 +142,17 @@ def _work(
             record = entry.record(jobs_file=jobs_file, rank=ranks.rank, ranks=ranks.size)
             if isinstance(job := entry.job, Job):
                 # The inputs are hashed before they are read, so a change in between makes the job run again.
-                if not shared.digest or shared.stamp != stamp(job.a_source.path):
+                if not (shared.digest and shared.holds(job.a_source)):
                     shared.digest = digest(job.a_source)
                 digests = {"a": shared.digest, "b": digest(job.b_source)}
                 execute(job, record, Ranks(), {}, progress, shared)  # on this rank alone
+                if job.dataset:
+                    digests["output"] = digest(Source(job.output_path, "b"))
                 for name, value in digests.items():
                     record.files[name] = (found := record.files[name]) and found | {"digest": value}
             else:
                 record.fail(job)
             append_result(results, record)
-            show_result(record, total)
+            show_result(record, len(sizes), sizes[entry.number] > 1)
             statuses.append(record.status)
     return statuses

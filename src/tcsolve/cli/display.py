@@ -81,14 +81,14 @@ def show_report(record: Record) -> None:
     _show_trouble(record, "")
 
 
-def show_result(record: Record, total: int) -> None:
-    """One line for a job of a batch."""
+def show_result(record: Record, total: int, is_one_of_many: bool) -> None:
+    """One line for a system of a batch, which may be one of many in its job."""
     label = f"job {record.job} of {total}"
     if record.report and record.status != "failed":
         error = _figure(record.report["backward_error"])
         summary = f"{_size(record)}, {_method(record.report)}, backward error {error}"
         _write(sys.stdout, f"{label}: {record.status}, {summary} -> {record.output}\n")
-    _show_trouble(record, f"{label}: ")
+    _show_trouble(record, f"{label}{f' ({record.output})' * is_one_of_many}: ")
 
 
 def _show_trouble(record: Record, prefix: str) -> None:

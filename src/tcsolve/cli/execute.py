@@ -59,6 +59,8 @@ def execute(job: Job, record: Record, ranks: Ranks, layout: Layout, progress: bo
 def _carry_out(
     job: Job, record: Record, ranks: Ranks, layout: Layout, progress: bool, shared: Shared
 ) -> None:
+    if job.dataset:
+        ranks.from_root(job.dataset.require_room)
     ranks.from_root(lambda: require_output(job.output_path))
     if factors_path := job.factors_path:
         ranks.from_root(lambda: require_replaceable(factors_path, _is_saved_solver, "a saved solver"))
@@ -67,15 +69,26 @@ def _carry_out(
     with record.timing("solve"):
         _describe(job, a.shape, b, record)
         if not isinstance(a, Solver) and (factors_path or (shared.jobs > 1 and suits_solver(job, a.shape))):
-            options: dict[str, Any] = job.select(*OF_FACTORS) | {"progress": progress}
-            solves = shared.jobs if shared.jobs > 1 else None  # saved factors serve an unknown number
-            a = shared.solver = unfactored(a, overwrite_a=True, solves=solves, **options)
+            a = shared.solver = _make_solver(job, a, shared, progress)
         x, report = _solve(job, a, b, record, progress)
     _judge(job, x, report, record, ranks)
     with record.timing("write"):
         if factors_path:
             a.save(factors_path)
         write_solution(job.output_path, x, ranks)
+
+
+def _make_solver(job: Job, a: Any, shared: Shared, progress: bool) -> Solver:
+    options: dict[str, Any] = job.select(*OF_FACTORS) | {"progress": progress}
+    if not job.select("sweep"):
+        solves = shared.jobs if shared.jobs > 1 else None  # saved factors serve an unknown number
+        return unfactored(a, overwrite_a=True, solves=solves, **options)
+    if shared.swept and shared.swept.shape == a.shape:
+        shared.swept.update(a)
+    else:
+        shared.swept = None  # its memory is free before the next is taken
+        shared.swept = unfactored(a, overwrite_a=True, **options)
+    return shared.swept
 
 
 def _is_saved_solver(path: Path) -> bool:
@@ -85,8 +98,8 @@ def _is_saved_solver(path: Path) -> bool:
 def _read_system(job: Job, record: Record, ranks: Ranks, layout: Layout, shared: Shared) -> tuple[Any, Any]:
     """Return A, or a solver that has it, and b."""
     source = job.a_source
-    if not shared.readings or shared.stamp != record.files["a"]:
-        shared.stamp, shared.readings, shared.solver = record.files["a"], None, None
+    if not (shared.readings and shared.holds(source)):
+        shared.source, shared.stamp, shared.readings, shared.solver = source, record.files["a"], None, None
         if ranks.from_root(lambda: is_saved_solver(source)):
             shared.solver = load_solver(job, ranks, layout)
             require_matrix(source, shared.solver.shape)

@@ -3,16 +3,18 @@
 import difflib
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tcsolve.cli.errors import UsageError
+from tcsolve.cli.patterns import PATHS, expand
 from tcsolve.cli.results import Record
 from tcsolve.io.atomic import FilesInUse
+from tcsolve.io.datasets import Dataset
 from tcsolve.io.decoding import open_text
-from tcsolve.io.errors import OutputError, explain
+from tcsolve.io.errors import InputError, OutputError, explain
 from tcsolve.io.source import Source, expanded
 from tcsolve.io.text.flags import TEXT_OPTIONS, flags_for
 from tcsolve.matrix.structure import declared
@@ -38,8 +40,8 @@ _SWITCHES = {
     "check_finite": True,
     "estimates": True,
     "lstsq": False,
+    "sweep": False,
 }
-_PATHS = ("a", "b", "output")
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,15 @@ class Job:
     def b_source(self) -> Source:
         return Source.parse(self.b, "b", self.folder)
 
+    @cached_property
+    def dataset(self) -> Dataset | None:
+        """The output, if it is one of an HDF5 file's datasets."""
+        return Dataset.parse(self.output, self.folder)
+
     @property
     def output_path(self) -> Path:
-        return self.folder / expanded(self.output)
+        """The file to which x is written."""
+        return self.dataset.staged if self.dataset else self.folder / expanded(self.output)
 
     @property
     def factors_path(self) -> Path | None:
@@ -70,6 +78,15 @@ class Job:
         return (
             self.folder / expanded(self.options["save_factors"]) if "save_factors" in self.options else None
         )
+
+    def claim_outputs(self, claims: FilesInUse, whose: str = "") -> None:
+        if self.dataset:
+            claims.writing(self.dataset.path, "the file of some outputs", shares=True)
+            for group in self.dataset.groups:
+                claims.writing(group.staged, "the group of some outputs", group, shares=True)
+        claims.writing(self.output_path, f"the output{whose}", self.dataset)
+        if self.factors_path:
+            claims.writing(self.factors_path, f"the saved factors{whose}")
 
     def select(self, *names: str) -> dict[str, Any]:
         return {name: self.options[name] for name in names if name in self.options}
@@ -79,9 +96,9 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were set, checked, with a ladder such as ``"fp16,fp64"`` as a list."""
     options = {name.replace("-", "_"): value for name, value in given.items() if value is not None}
     for name in options:
-        if name not in OPTIONS:
-            near = difflib.get_close_matches(name, (*OPTIONS, "output"), 1)
-            hint = f"did you mean {near[0]!r}?" if near else f"the options are {', '.join(OPTIONS)}"
+        if name not in (known := (*OPTIONS, "sweep")):
+            near = difflib.get_close_matches(name, (*known, "output"), 1)
+            hint = f"did you mean {near[0]!r}?" if near else f"the options are {', '.join(known)}"
             raise UsageError(f"unknown option {name!r}; {hint}")
     for name, default in _SWITCHES.items():
         if not isinstance(options.setdefault(name, default), bool):
@@ -107,11 +124,11 @@ def checked_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Entry:
-    """One ``[[job]]``: a job, or the reason why it is none. `paths` holds its usable paths."""
+    """One system of a ``[[job]]``: a job, or the reason why it is none. `paths` holds its usable paths."""
 
     number: int
     paths: dict[str, str]
-    job: Job | UsageError | OutputError
+    job: Job | Exception
 
     def record(self, **fields: Any) -> Record:
         options = dict(self.job.options) if isinstance(self.job, Job) else {}
@@ -122,25 +139,37 @@ class Entry:
 def read_jobs(path: Path, results: Path) -> list[Entry]:
     """Raise if the file as a whole is wrong. A wrong job is only marked, so that the others can run."""
     tables, defaults = _load(path)
-    paths = [{key: table[key] for key in _PATHS if _is_path(table.get(key))} for table in tables]
+    entries = [
+        Entry(number, {key: each[key] for key in PATHS if _is_path(each.get(key))}, job)
+        for number, table in enumerate(tables, 1)
+        for each, job in _systems(defaults | table, path.parent)
+    ]
     claims = FilesInUse()
     claims.reading(path, "the job file")
-    for number, given in enumerate(paths, 1):  # also the inputs of wrong jobs: they will be corrected
-        for key in given.keys() - {"output"}:
-            source = Source.parse(given[key], "A", path.parent)
-            claims.reading(source.path, f"the input {key} of job {number}")
+    for entry in entries:  # also the inputs of wrong jobs: they will be corrected
+        for key in entry.paths.keys() - {"output"}:
+            source = Source.parse(entry.paths[key], "A", path.parent)
+            claims.reading(source.path, f"the input {key} of job {entry.number}")
     claims.writing(results, "the results file")
-    entries = []
-    for number, (table, given) in enumerate(zip(tables, paths, strict=True), 1):
+    for place, entry in enumerate(entries):
         try:
-            job = _job(table, defaults, path.parent)
-            claims.writing(job.output_path, f"the output of job {number}")
-            if job.factors_path:
-                claims.writing(job.factors_path, f"the saved factors of job {number}")
-            entries.append(Entry(number, given, job))
-        except (UsageError, OutputError) as error:
-            entries.append(Entry(number, given, error))
+            if isinstance(entry.job, Job):
+                entry.job.claim_outputs(claims, f" of job {entry.number}")
+        except OutputError as error:
+            entries[place] = replace(entry, job=error)
     return entries
+
+
+def _systems(table: dict[str, Any], folder: Path) -> list[tuple[dict[str, Any], Job | Exception]]:
+    """Return each system's table with its job, or with what is wrong with it."""
+    try:
+        systems = expand(table, folder)
+    except (UsageError, InputError) as error:
+        return [(table, error)]
+    try:
+        return [(each, _job(each, folder)) for each in systems]
+    except UsageError as error:
+        return [(each, error) for each in systems]
 
 
 def _load(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -164,14 +193,14 @@ def _load(path: Path) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     return tables, defaults
 
 
-def _job(table: dict[str, Any], defaults: dict[str, Any], folder: Path) -> Job:
-    options = {key: value for key, value in table.items() if key not in _PATHS}
-    for key in _PATHS:
+def _job(table: dict[str, Any], folder: Path) -> Job:
+    options = {key: value for key, value in table.items() if key not in PATHS}
+    for key in PATHS:
         if key not in table:
             raise UsageError(f"the job has no {key!r}; it has {', '.join(table) or 'no keys'}")
         if not _is_path(table[key]):
             raise UsageError(f"{key} must be a path in quotes, not {table[key]!r}")
-    return Job(table["a"], table["b"], table["output"], checked_options(defaults | options), folder)
+    return Job(table["a"], table["b"], table["output"], checked_options(options), folder)
 
 
 def _is_path(value: object) -> bool:

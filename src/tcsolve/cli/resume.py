@@ -52,8 +52,13 @@ def still_holds(entry: Entry, result: Result | None, digest: Callable[[Source], 
         return False
     if (result.get("a"), result.get("b"), result["options"]) != (job.a, job.b, job.options):
         return False
-    files, output = result["files"], stamp(job.output_path)
-    if output is None or output != files.get("output"):
+    files = result["files"]
+    if not (output := files.get("output")):
+        return False
+    if job.dataset:  # its file changes with every other output
+        if digest(Source(job.dataset.path, "b", str(job.dataset.name))) != output.get("digest", ""):
+            return False
+    elif stamp(job.output_path) != output:
         return False
     if job.factors_path and stamp(job.factors_path) != files.get("factors"):
         return False

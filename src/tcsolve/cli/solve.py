@@ -13,6 +13,7 @@ from tcsolve.cli.results import Record, exit_status, is_report
 from tcsolve.cli.solvers import Shared
 from tcsolve.cli.spread import Layout, checked_layout
 from tcsolve.io.atomic import FilesInUse, replacing, require_replaceable
+from tcsolve.io.datasets import merge
 from tcsolve.io.errors import OutputError
 from tcsolve.mpi.runtime import launched
 
@@ -37,7 +38,7 @@ def run_solve(job: Job, report: Path | None, mpi: bool | None, flags: Layout, pr
         ranks.from_root(lambda: _protect(job, report))
         record = Record(a=job.a, b=job.b, output=job.output, options=dict(job.options), ranks=ranks.size)
         execute(job, record, ranks, layout, progress and ranks.is_root, Shared())
-        ranks.from_root(lambda: _publish(record, report))
+        ranks.from_root(lambda: _publish(job, record, report))
         if ranks.is_root:
             return exit_status({record.status})
     return Exit.OK
@@ -47,16 +48,16 @@ def _protect(job: Job, report: Path | None) -> None:
     claims = FilesInUse()
     for source in (job.a_source, job.b_source):
         claims.reading(source.path, f"the input {source.role}")
-    claims.writing(job.output_path, "the output")
-    if job.factors_path:
-        claims.writing(job.factors_path, "the saved factors")
+    job.claim_outputs(claims)
     if report is not None:
         claims.writing(report, "the report")
         require_replaceable(report, is_report, "a report")
 
 
-def _publish(record: Record, report: Path | None) -> None:
+def _publish(job: Job, record: Record, report: Path | None) -> None:
     try:
+        if job.dataset:
+            merge(job.dataset.path)
         if report is not None:
             with replacing(report) as stream:
                 stream.write(record.to_json(indent=2))

@@ -9,7 +9,7 @@ import tcsolve
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.jobs import SOLVER_OPTIONS, Job
 from tcsolve.cli.ranks import Ranks
-from tcsolve.cli.results import Stamp
+from tcsolve.cli.results import Stamp, stamp
 from tcsolve.io.atomic import identity
 from tcsolve.io.errors import InputError
 from tcsolve.io.saved.archive import HEADER
@@ -32,17 +32,28 @@ class Shared:
     """What the first of so many `jobs` leaves to the others."""
 
     jobs: int = 1
-    stamp: Stamp = None  # of A's file when it was opened
+    source: Source | None = None  # of A
+    stamp: Stamp = None  # of its file when it was opened
     digest: str | None = None  # of what it held then
     readings: list[Reading] | None = None
     solver: Solver | None = None
     reading: Reading | None = None  # the one that the solver has
+    swept: Solver | None = None  # which goes on from matrix to matrix
+
+    def holds(self, source: Source) -> bool:
+        """Whether the matrix that was read is this one, and is unchanged since."""
+        is_same = self.source is not None and _name(self.source) == _name(source)
+        return is_same and self.stamp == stamp(source.path)
+
+
+def _name(source: Source) -> Hashable:
+    return identity(source.path), source.name
 
 
 def matrix_key(job: Job) -> Hashable:
-    """Return what jobs have in common if they can use the same factors."""
+    """Return what jobs have in common if they can use the same factors, or else belong to one sweep."""
     options = job.select(*OF_FACTORS, "lstsq", "cond")
-    return identity(job.a_source.path), job.a_source.name, repr(options), flags_for("A", job.options)
+    return None if job.select("sweep") else _name(job.a_source), repr(options), flags_for("A", job.options)
 
 
 def suits_solver(job: Job, shape: tuple[int, ...]) -> bool:

@@ -33,10 +33,11 @@ class FilesInUse:
     def reading(self, path: Path, use: str) -> None:
         self._uses.setdefault(identity(path), use)
 
-    def writing(self, path: Path, use: str) -> None:
+    def writing(self, path: Path, use: str, name: object = None, shares: bool = False) -> None:
+        """A writer that `shares` the file allows others of the same use. A message calls the file `name`."""
         file = identity(path)
-        if file in self._uses:
-            raise OutputError(f"will not overwrite {path}: it is {self._uses[file]}")
+        if file in self._uses and not (shares and self._uses[file] == use):
+            raise OutputError(f"will not overwrite {name or path}: it is {self._uses[file]}")
         self._uses[file] = use
 
 

@@ -21,6 +21,14 @@ def load_h5py() -> Any:
     return h5py
 
 
+def list_datasets(path: Path) -> list[str]:
+    """Return the name of every dataset, and of every link to one."""
+    h5py, names = load_h5py(), list[str]()
+    with h5py.File(path, "r") as file:
+        file.visit_links(names.append)
+        return [name for name in names if isinstance(file.get(name), h5py.Dataset)]
+
+
 @contextlib.contextmanager
 def open_dataset(path: Path, name: str | None, choose: Callable[[dict[str, int]], str]) -> Iterator[Any]:
     """Yield the dataset `name`, unread. If there is none, `choose` picks one from {name: ndim} of all."""
