@@ -156,12 +156,6 @@ def test_the_cpu_holds_little_but_the_factors():
     assert abs(a._f(np.arange(n), np.arange(n)) @ x - 1).max() < 1e-14
 
 
-def test_evaluations_count_against_iterations(two_cores):
-    a, b = normal(1500, 1500), normal(1500)
-    formula = tcsolve.from_function(Tabulated(a), a.shape)
-    assert [tcsolve.solve_with_report(m, b)[1].precision for m in (a, formula)] == ["fp32", "fp64"]
-
-
 def test_progress_shows_the_passes(formula, capsys):
     tcsolve.solve(formula(normal(9, 9)), normal(9), progress=True)
     assert "pass 1 over f" in (shown := capsys.readouterr().err) and "pass 3 over f" in shown
@@ -197,11 +191,22 @@ def test_an_f_that_raises(device):
         (lambda i, j: 1 / (i[:, None] - j), "f returned NaN or infinity in row 0, column 0"),
         (lambda i, j: easy(i, j) / ((i[:, None] != 280) | (j != 17)), "in row 280, column 17"),
         (lambda i, j: easy(i, j) + (i[:, None] - i[0] == j - j[0]), "the same entries in another tile"),
+        (lambda i, j: easy(i, j) + 1e-13 * ((0 * i + 1).cumsum()[:, None] == (0 * j + 1).cumsum()), "another tile"),
+        (lambda i, j: easy(i, j) ** (1 / (1 + j.max())), "another tile"),
     ],
 )
 def test_an_f_that_returns_something_else(device, f, cause):
     with pytest.raises(ValueError, match=cause):
         solve_with(f, device)
+
+
+def test_rounding_errors_that_depend_on_the_tile_are_allowed():
+    a, b = normal(N, N), normal(N)
+
+    def f(i, j):
+        return a[np.ix_(i, j)] * (1 + 1e-6 * normal(len(i), len(j)))
+
+    assert relative_error(tcsolve.solve(tcsolve.from_function(f, a.shape), b), np.linalg.solve(a, b)) < 1e-2
 
 
 def test_a_random_f(xp, device):

@@ -100,6 +100,18 @@ def test_the_error_gives_the_memory_that_better_factors_need(formula, limit):
         tcsolve.solve(a, normal(N), leaf=32, maxiter=12)
 
 
+def test_a_climb_that_does_not_fit_keeps_the_factors(formula, limit):
+    a, b = make("gaussian", N, float), normal(N)
+    there = formula(a)
+    limit(11 * N * N)
+    solver = tcsolve.factorize(there, leaf=32)
+    for call in solver.slogdet, lambda: solver.solve(b, maxiter=2):
+        with pytest.raises(MemoryError, match=r"factors of a 1024 x 1024 matrix need .* GiB"):
+            call()
+        assert is_compact(solver)
+    assert omega(a, solver.solve(b, tol=1e-5), b) <= 1e-5
+
+
 def test_pivots_from_afar_need_a_work_matrix(cupy, formula, limit):
     a, b = normal(N, N) * 1e-6 + np.eye(N)[::-1], normal(N)
     there = formula(a)

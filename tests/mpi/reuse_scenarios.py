@@ -73,6 +73,9 @@ def formulas(comm, device):
     solver.update(formula(2 * upper, block=64))  # one rank has all of it
     assert_contract(2 * definite, solver.solve(b), b)
 
+    on_host = formula(general, f=Tabulated(general))
+    tcsolve.factorize(on_host, device="cpu").update(on_host)
+
     with shared_path(comm) as path:
         calls = [
             lambda: solver.save(path),

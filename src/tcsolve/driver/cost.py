@@ -105,7 +105,9 @@ class Cost(NamedTuple):
             rungs.append(FP32)
         likely = [p for p in rungs if p is native or self.iterations(p) <= _OF_MAXITER * maxiter] + [FP64]
         ladders = [likely[i:] for i in range(len(likely))]
-        ladders.sort(key=lambda ladder: self.total(ladder[0], native))
+        # A formula is there to save memory, so FP64 factors have to be twice as fast to be worth their size.
+        weights = {FP64: 2} if self.is_formula else {}
+        ladders.sort(key=lambda ladder: weights.get(ladder[0], 1) * self.total(ladder[0], native))
         return [*ladders, [FP16, *likely]] if tensor_cores and FP16 not in likely else ladders
 
     def best(self, tensor_cores: bool, native: Precision) -> float:

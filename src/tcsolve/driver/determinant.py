@@ -32,7 +32,7 @@ def find_determinant(
     except SingularMatrixError:
         return _ZERO, None
     except MemoryError:  # solves may well have done with less
-        ladder.start_from(before)
+        ladder.climb_to(before)
         raise
     a = factorization.system.a
     with a.matrix.device.active():

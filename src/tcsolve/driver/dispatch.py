@@ -1,12 +1,13 @@
 """Unwrap the caller's operands for a route, and put its solution into the caller's shape."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.device import device_of, to_host
+from tcsolve.device import device_of, named, to_host
 from tcsolve.direct.single import SmallFactors
 from tcsolve.driver.batches import solve_batch
 from tcsolve.driver.ladder import Ladder
@@ -47,6 +48,9 @@ def unwrap_matrix(a: Any, settings: Settings) -> tuple[Matrix | Array, Restore]:
             matrix = Matrix.single(a._on(device), device)
     elif isinstance(a, DistributedMatrix):
         matrix = a._matrix
+        if matrix.formula and settings.device not in (None, "cuda"):
+            device = named(settings.device)
+            matrix = replace(matrix, device=device).with_formula(device=device)
     else:
         return unwrap(a, "a")
     passes = Passes(settings.progress and not matrix.comm.rank)

@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -83,12 +85,12 @@ class Ladder:
             following = next_strategy(self.strategy, trial.result.status, trial.grew)
             if following is None:
                 return conclude(self.matrix, b, request, factorization, trial, attempts, self.svd)
-            self._climb_to(following)
+            self.climb_to(following)
             del factorization, trial  # they are freed before the next are made
 
     def expect(self, request: Request) -> None:
         """Go straight to a direct solve if that is cheaper for so many columns."""
-        self._climb_to(self.planner.adapt_to_columns(self.strategy, request))
+        self.climb_to(self.planner.adapt_to_columns(self.strategy, request))
 
     def _attempt(
         self,
@@ -126,7 +128,7 @@ class Ladder:
                     return
                 report = Solution(np.empty((1, 0)), attempts).report()
                 raise ConvergenceError(failure_message(attempts[-1]), None, report)
-            self._climb_to(following)
+            self.climb_to(following)
             del factorization
 
     def _factor(self, observer: Observer) -> Factorization:
@@ -137,27 +139,35 @@ class Ladder:
         factorization = None
         while factorization is None:
             try:
-                self.strategy = self.planner.make_room(self.strategy)
-                factorization = factor(self.planner, self.strategy, observer, began)
+                with self._explaining_need():
+                    self.strategy = self.planner.make_room(self.strategy)
+                    factorization = factor(self.planner, self.strategy, observer, began)
             except RefutedWindowsError:
                 self.planner.placement.may_compact = False
-                self._setback = (
-                    "The matrix needs a search of all rows for its pivots, which factors in 16 bits lack"
-                )
-            except MemoryError as error:
-                if self._setback:
-                    error.add_note(f"{self._setback}.")
-                raise
+                self._setback = "The pivots need a search of all rows, which factors in 16 bits lack"
         if factorization.defect is None:
             self.factorization = factorization
         return factorization
 
-    def _climb_to(self, strategy: Strategy) -> None:
+    @contextmanager
+    def _explaining_need(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            if self._setback:
+                error.add_note(f"{self._setback}.")
+            raise
+
+    def climb_to(self, strategy: Strategy) -> None:
         if strategy != self.strategy:
             self.start_from(strategy)
 
     def start_from(self, strategy: Strategy) -> None:
         """Release the factors. The next are made when they are needed."""
+        if self.factorization and self.matrix.formula:  # it cannot move, so it keeps them unless the next fit
+            with self._explaining_need():
+                self.planner.placement.require_room(strategy, released=self.factorization.nbytes)
+            self.matrix.comm.allgather(None)
         self.factorization = None
         self.strategy = strategy
 

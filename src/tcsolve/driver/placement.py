@@ -174,23 +174,23 @@ class Placement:
             needs["streamed"] = workspace + 2 * chunk_bytes(size) - gained
         return needs
 
-    def find_room(self, strategy: Strategy) -> Mode | None:
-        """Return how this process can carry out `strategy`, if at all."""
+    def find_room(self, strategy: Strategy, released: int = 0) -> Mode | None:
+        """Return how this process can carry out `strategy`, if at all, once so many bytes are `released`."""
         needs = self._count_bytes(strategy)
         if not self.device.is_gpu and needs["resident"] < UNCHECKED:
             return "resident"
         sharers = self.matrix.comm.ranks_per_device
         free = self.device.reclaim(needs["resident"] * sharers) // sharers
-        return next((mode for mode, need in needs.items() if need <= free), None)
+        return next((mode for mode, need in needs.items() if need <= free + released), None)
 
     def find_room_everywhere(self, strategy: Strategy) -> bool:
         return all(self.matrix.comm.allgather(self.find_room(strategy) is not None))
 
-    def require_room(self, strategy: Strategy) -> Mode:
-        if mode := self.find_room(strategy):
+    def require_room(self, strategy: Strategy, released: int = 0) -> Mode:
+        if mode := self.find_room(strategy, released):
             return mode
         need = self._count_bytes(strategy)["streamed" if self.device.is_gpu else "resident"]
-        free = self.device.free_bytes() // self.matrix.comm.ranks_per_device
+        free = self.device.free_bytes() // self.matrix.comm.ranks_per_device + released
         advice = "use device='cpu' or " if self.device.is_gpu else ""
         m, n = self.matrix.shape
         raise MemoryError(

@@ -12,7 +12,7 @@ from tcsolve.device import Device, device_of, to_host
 from tcsolve.device.layout import spans
 from tcsolve.matrix.inputs.validation import result_dtype, unwrap
 from tcsolve.matrix.structure import WHOLE, StoredPart
-from tcsolve.precision import U, double, epsilon
+from tcsolve.precision import U, double
 from tcsolve.progress import observing
 
 Function = Callable[[Any, Any], Any]  # the caller's f(rows, columns)
@@ -20,7 +20,8 @@ Evaluate = Callable[[Array, Array, Device], Array]  # from indices on the host t
 Tile = tuple[slice, slice, Array, bool]  # local rows and columns, their entries, and whether to conjugate
 # The order of a tile. The least fits a core's cache. A GPU needs more work in each launch.
 _LEAST_TILE, _MOST_TILE, _TILES_ON_GPU = 256, 4096, 16
-_SAMPLE = 16  # the order of the corner that is computed in two tiles of different shapes
+_SAMPLE = 16  # the order of the corner that is computed in several tiles
+_NOISE = 5e-3  # of its largest entry, by which those may differ
 _TEMPORARIES = 8  # the arrays of a tile's size that f is assumed to hold at once
 
 
@@ -223,7 +224,7 @@ class Formula:
             row = int(np.argmin(np.isfinite(found)))
             entries = to_host(replace(self, is_transposed=False)[row : row + 1, :].stored())[0]
             column = next((f", column {j}" for j in self.columns[~np.isfinite(entries)]), "")
-            raise ValueError(f"f returned NaN or infinity in row {self.rows[row]}{column}")
+            raise ValueError(f"f returned NaN or infinity in row {self.rows[row]}{column}, as {self.dtype}")
         if magnitude is not None:
             self._require_any_tiling()
             # A sum in another order differs by less than this, and so does no harm to a residual.
@@ -235,13 +236,20 @@ class Formula:
             )
 
     def _require_any_tiling(self) -> None:
-        """Every pass has the same tiles, so no pass would show that an entry depends on its place in one."""
-        corner, shifted = (to_host(self[top:_SAMPLE, :_SAMPLE].stored()) for top in (0, 1))
-        # Distances from a Gram matrix keep only half of their digits.
-        if (abs(corner[1:] - shifted) > 16 * epsilon(self.dtype) ** 0.5 * abs(corner).max()).any():
+        """Every pass has the same tiles, so no pass would show that an entry depends on its tile."""
+        whole, steps = replace(self, is_transposed=False), np.arange(min(_SAMPLE, *self.shape))
+        corner, mirrored = (to_host(whole[rows, steps].stored()) for rows in (steps, steps[::-1]))
+        shifted = to_host(whole[1 : self._side, : self._side].stored()[: len(steps) - 1, : len(steps)])
+        # f may work in FP32, and a distance from a Gram matrix then keeps only half of those digits.
+        has_moved = abs(shifted - corner[1:]).max(initial=0) > _NOISE * abs(corner).max()
+        # However small a shift of each tile's own diagonal is, it stands out from the rounding errors.
+        change, diagonal = abs(mirrored - corner[::-1]), np.eye(len(steps), dtype=bool)
+        noise = change[~(diagonal | diagonal[::-1])].max(initial=0 if len(steps) > 3 else np.inf)
+        if has_moved or np.count_nonzero(change[diagonal] > 8 * noise) > len(steps) / 3:
             raise ValueError(
                 "f returned different values the second time, for the same entries in another tile: it must "
-                "depend on the indices alone. The diagonal of the matrix is where rows[:, None] == columns"
+                "depend on the indices alone. Take no scale from a tile, and find the diagonal of the matrix "
+                "as rows[:, None] == columns"
             )
 
 
