@@ -71,6 +71,8 @@ class Attempt:
     factor_seconds : dict
         The time of the factorization's ``"panel"``, ``"update"`` and ``"communication"`` on this rank.
         On a GPU these times overlap.
+    estimated : tuple of int
+        The iterations, counted from 1, at which `history` holds GMRES's estimate.
     """
 
     precision: str
@@ -81,6 +83,7 @@ class Attempt:
     history: tuple[float, ...] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     factor_seconds: dict[str, float] = field(default_factory=dict)
+    estimated: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         count = "1 iteration" if self.iterations == 1 else f"{self.iterations} iterations"

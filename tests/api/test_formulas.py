@@ -172,6 +172,10 @@ def easy(i, j):
     return 1 / (1 + abs(i[:, None] - j)) ** 2
 
 
+def eye(i, j):
+    return np.ones_like(i).cumsum()[:, None] == np.ones_like(j).cumsum()
+
+
 def test_an_f_that_raises(device):
     def f(i, j):
         return easy(i, j) if int(i[0]) == 0 else {}["late"]
@@ -191,7 +195,7 @@ def test_an_f_that_raises(device):
         (lambda i, j: 1 / (i[:, None] - j), "f returned NaN or infinity in row 0, column 0"),
         (lambda i, j: easy(i, j) / ((i[:, None] != 280) | (j != 17)), "in row 280, column 17"),
         (lambda i, j: easy(i, j) + (i[:, None] - i[0] == j - j[0]), "the same entries in another tile"),
-        (lambda i, j: easy(i, j) + 1e-13 * ((0 * i + 1).cumsum()[:, None] == (0 * j + 1).cumsum()), "another tile"),
+        (lambda i, j: easy(i, j) + 1e-13 * eye(i, j), "another tile"),
         (lambda i, j: easy(i, j) ** (1 / (1 + j.max())), "another tile"),
     ],
 )

@@ -64,9 +64,9 @@ def require(name):
 
 
 def run_example(framework):
-    """Run the manual's example for a framework, and return its variables."""
+    """Run the manual's examples for a framework, and return their variables."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/gradients.md").read_text(), re.DOTALL)
-    (code,) = (block for block in blocks if f"import {framework}" in block)
+    code = "\n".join(block for block in blocks if f"import {framework}" in block)
     exec(code, variables := {})
     return variables
 

@@ -21,7 +21,7 @@ from tcsolve.matrix.solution import Solution
 from tcsolve.matrix.structure import Forecast
 from tcsolve.precision import FP64, U, epsilon, native
 from tcsolve.progress import Observer
-from tcsolve.refinement.loop import StoppingCriterion
+from tcsolve.refinement.loop import RefinementResult, StoppingCriterion
 from tcsolve.report import Status
 
 log = logging.getLogger("tcsolve")
@@ -159,7 +159,7 @@ class KeptLadder(Ladder):
                 status = factorization.diagnostics.run_probe(StoppingCriterion("gmres", U, budget, budget))
             if status is Status.CONVERGED:
                 return
-            self._early_attempts.append(self._record(factorization, status, (), {}))
+            self._early_attempts.append(self._record(factorization, RefinementResult(status), {}))
             self.start_from(self.strategy)
         del factorization
         super().factor_ahead(observer)

@@ -27,7 +27,7 @@ from tcsolve.matrix.request import Request
 from tcsolve.matrix.solution import Solution
 from tcsolve.precision import U, native
 from tcsolve.progress import Observer
-from tcsolve.refinement.loop import StoppingCriterion
+from tcsolve.refinement.loop import RefinementResult, StoppingCriterion
 from tcsolve.refinement.rank import SVD
 from tcsolve.report import Attempt, Status
 
@@ -107,7 +107,7 @@ class Ladder:
             # Verify: the probe for singularity, definiteness, and rank.
             trial = verify(factorization, trial, request, criterion, observer)
         seconds = {} if factorization.defect else {"refine": time.perf_counter() - began}
-        return trial, self._record(factorization, trial.result.status, trial.result.history, seconds)
+        return trial, self._record(factorization, trial.result, seconds)
 
     def factor_ahead(self, observer: Observer) -> None:
         """Factor before any b is known: the same loop, with nothing to refine."""
@@ -121,7 +121,7 @@ class Ladder:
             if following is None and status in (Status.CONVERGED, Status.PROBE_FAILED):
                 return
             attempts = self._early_attempts
-            attempts.append(self._record(factorization, status, (), {}))
+            attempts.append(self._record(factorization, RefinementResult(status), {}))
             if following is None:
                 require_nonsingular(self.matrix, request, factorization)
                 if factorization.is_fp64:  # the matrix lacks full rank, and the first solve takes an SVD
@@ -182,16 +182,14 @@ class Ladder:
             return factorization.diagnostics.run_probe(criterion)
 
     def _record(
-        self,
-        factorization: Factorization,
-        status: Status,
-        history: tuple[float, ...],
-        seconds: dict[str, float],
+        self, factorization: Factorization, result: RefinementResult, seconds: dict[str, float]
     ) -> Attempt:
         """Describe an attempt. Only the first that uses a factorization tells of the time that it took."""
-        names = factorization.method.names
+        names, status, history = factorization.method.names, result.status, result.history
         seconds = factorization.seconds | seconds
-        attempt = Attempt(*names, status, len(history), history, seconds, factorization.phase_seconds)
+        attempt = Attempt(
+            *names, status, len(history), history, seconds, factorization.phase_seconds, result.estimated
+        )
         if self.factorization:
             self.factorization = factorization._replace(seconds={}, phase_seconds={})
         self._setback = (

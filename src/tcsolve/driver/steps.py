@@ -220,10 +220,13 @@ def verify(
     if result.status is Status.CONVERGED and result.probe:
         result = result._replace(status=diagnostics.learn_from(result.probe, system, criterion))
     if result.status is Status.CONVERGED and _judge_rank_doubtful(factorization, request):
-        return Trial(RefinementResult(Status.RANK_DEFICIENT, history=result.history))
+        return Trial(
+            RefinementResult(Status.RANK_DEFICIENT, history=result.history, estimated=result.estimated)
+        )
     if result.status is Status.CONVERGED and request.settings.residual == "extended":
         criterion = criterion._replace(target=diagnostics.estimate_target(_CORRECTION_ACCURACY))
-        result = refine_extended(system, rhs.b, result, criterion, diagnostics.estimate_kappa(), observer)
+        extended = refine_extended(system, rhs.b, result, criterion, diagnostics.estimate_kappa(), observer)
+        result = extended._replace(estimated=result.estimated)
     if request.check_finite and not (rhs.log2_norms < np.inf).all():
         raise not_finite("b")
     return Trial(result._replace(probe=None), rhs)

@@ -12,6 +12,7 @@ from tcsolve.plots.data import with_series
 from tcsolve.plots.layout import finish, font_size, label_rows, prepare_axes, width_of
 from tcsolve.plots.styles import halo, key, symbol_keys
 from tcsolve.precision import PRECISIONS, U
+from tcsolve.report import Status
 from tcsolve.studies.extras import load_extra
 
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 # Cells darken as the count grows, but stay light enough for black digits, even in greyscale.
 _FEW, _MANY = "#f1f7e0", "#6db3d6"
+_FAILURES = {
+    "× breakdown": (Status.BREAKDOWN, "singular", "not-positive-definite"),
+    "> out of iterations": (Status.MAXITER, Status.TOO_SLOW),
+    "~ stalled or diverged": (Status.STAGNATED, Status.DIVERGED),
+}
 _LIMITS = (  # the label, the line style, and the bound on κ u_f
     (r"IR limit, $1/u_f$", "-", 1.0),
     (r"GMRES-IR limit, $u^{-1/2}/u_f$", "--", U**-0.5),
@@ -28,7 +34,8 @@ _LIMITS = (  # the label, the line style, and the bound on κ u_f
 def iteration_map(table: Any, *, ax: Axes | None = None, legend: bool = True) -> Axes:
     """Draw a study's iteration counts by condition number and precision, with the theoretical limits.
 
-    A white cell with a cross is a run that did not converge, and an arrow marks a ladder that climbed.
+    A white cell is a run that did not converge: × if its factorization broke down, > if its iterations ran
+    out, ~ if its error stalled or grew, and ? for any other cause. An arrow marks a ladder that climbed.
 
     The lines are the limits of Carson and Higham: κ = 1/u_f for classical iterative refinement (IR), and
     κ = 1/(u_f √u) for GMRES-IR. Here u_f and u are the unit roundoffs of the factors and of FP64.
@@ -48,7 +55,7 @@ def iteration_map(table: Any, *, ax: Axes | None = None, legend: bool = True) ->
     -------
     matplotlib.axes.Axes
     """
-    table = with_series(table, "cond", "converged", "iterations")
+    table = with_series(table, "cond", "converged", "iterations", "status")
     if not np.isfinite(table.cond).all():
         raise ValueError("a singular matrix has no place on the map; select rows whose cond is finite")
     table = table.assign(decade=np.log10(table.cond).round(1))
@@ -87,8 +94,14 @@ def iteration_map(table: Any, *, ax: Axes | None = None, legend: bool = True) ->
 
     keys = [*_draw_limits(ax, list(rows.precision), edges), key("iterations", marker="s", color=_MANY)]
     has_climb = (table.has_climbed & table.converged).any()
-    keys += symbol_keys(not table.converged.all(), table.is_emulated.any(), has_climb)
+    keys += map(key, sorted({_describe_failure(status) for status in table.status[~table.converged]}))
+    keys += symbol_keys(False, table.is_emulated.any(), has_climb)
     return finish(ax, keys, legend)
+
+
+def _describe_failure(status: str) -> str:
+    """Return a legend's entry, whose first character marks the cell."""
+    return next((entry for entry, statuses in _FAILURES.items() if status in statuses), "? other failure")
 
 
 def _edges(centres: Array) -> Array:
@@ -106,7 +119,9 @@ def _write_counts(ax: Axes, counts: Any, grid: Any, mesh: Any, cell_width: float
     stagger = 0.24 if (gaps < 0.6 * digits * size).any() else 0
     for run in counts.itertuples():
         column, row = grid.columns.get_loc(run.decade), grid.index.get_loc(run.series)
-        text = f"{run.count:.0f}{'↑' * run.has_climbed}" if run.converged else "×"
+        text = (
+            f"{run.count:.0f}{'↑' * run.has_climbed}" if run.converged else _describe_failure(run.status)[0]
+        )
         fill = mesh.to_rgba(run.count) if run.converged else "white"
         box = {"facecolor": fill, "linewidth": 0, "pad": 0.3}  # hides a limit line that crosses the digits
         place = 10**run.decade, row + stagger * (-1) ** column

@@ -79,6 +79,7 @@ class Curve(NamedTuple):
     refine: str = "auto"
     matrix: str = ""
     has_climbed: bool = False
+    estimated: Sequence[int] = ()  # the iterations, from 1, at which the history is GMRES's estimate
 
     @property
     def has_failed(self) -> bool:
@@ -109,6 +110,7 @@ def _of_report(report: Report) -> Iterator[Curve]:
             history=attempt.history,
             error=report.backward_error,
             start=start,
+            estimated=attempt.estimated,
         )
         start += len(attempt.history)
 
@@ -133,6 +135,7 @@ def _of_table(table: Any) -> Iterator[Curve]:
             refine=row.refine,
             matrix=name_of_matrix(row.matrix),
             has_climbed=row.has_climbed,
+            estimated=known if isinstance(known := getattr(row, "estimated", ()), Sequence) else (),
         )
 
 

@@ -88,6 +88,7 @@ class RefinementResult(NamedTuple):
     errors: Array | None = None  # their ω, if known
     history: tuple[float, ...] = ()  # the largest ω after each iteration
     probe: ProbeResult | None = None
+    estimated: tuple[int, ...] = ()  # the iterations, from 1, after which no true residual was formed
 
 
 def refine(
@@ -132,6 +133,7 @@ class _Loop:
         self.errors = self.first_errors = np.full(len(self.b), np.inf)
         self.iterations = 0
         self.history: list[float] = []
+        self.measured: set[int] = set()  # the iterations after which that comes from a true residual
         self.directions: list[Array] = []
         self.is_over_budget = False
         self.is_classical = criterion.method == "classical" or criterion.starts_classically
@@ -186,7 +188,8 @@ class _Loop:
         probe = None
         if unrefined is not None:
             probe = ProbeResult(best[k:], float(least[-1]), unrefined, self.directions)
-        return RefinementResult(status, best[:k], least[:k], tuple(self.history), probe)
+        estimated = tuple(i for i in range(1, len(self.history) + 1) if i not in self.measured)
+        return RefinementResult(status, best[:k], least[:k], tuple(self.history), probe, estimated)
 
     def _is_fast(self, active: Array, b: Array, r: Array, d: Array, previous: Array) -> bool:
         """Whether the last step shrank every residual by `_FAST`, or left only rounding errors."""
@@ -243,6 +246,7 @@ class _Loop:
         self.errors = self.errors.copy()
         self.errors[active] = errors
         self._record(self.errors, active)
+        self.measured.add(len(self.history))
 
     def _decide(self, stalls: int) -> Status | None:
         """Return why the loop ends, or None if it goes on."""

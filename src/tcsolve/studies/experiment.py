@@ -113,6 +113,7 @@ class Experiment:
             "message": " ".join([*map(str, run.exceptions), *self._remarks(report)]),
             "history": tuple(e for attempt in report.attempts for e in attempt.history) if report else (),
             "seconds": run.seconds,
+            "estimated": tuple(_number_estimates(report)) if report else (),
         }
 
     def _remarks(self, report: Report | None) -> Iterator[str]:
@@ -158,6 +159,13 @@ class Experiment:
                 if self._reference is not None:
                     forward = forward_error(x, _columns(self._reference))
         return {"backward_error": backward, "forward_error": forward}
+
+
+def _number_estimates(report: Report) -> Iterator[int]:
+    start = 0
+    for attempt in report.attempts:
+        yield from (start + iteration for iteration in attempt.estimated)
+        start += len(attempt.history)
 
 
 def _columns(vectors: Array) -> Array:

@@ -40,8 +40,9 @@ def study(
         that exists only in emulation, such as ``"fp8"``, always runs on the CPU, as does any ladder with it.
     refinements : str or iterable of str
         Values of `solve`'s `refine`.
-    b : (M,) or (M, K) array_like, optional
-        The right-hand side for every matrix. The default is Gaussian, from a fixed seed.
+    b : (M,) or (M, K) array_like, or mapping, optional
+        The right-hand side for every matrix, or a mapping from the name of each matrix to its own. Like a
+        matrix, it may be a function that returns it. None stands for a Gaussian one, from a fixed seed.
     assume_a : str, optional
         As in `solve`. The whole matrix must have that structure, since errors are measured against it.
         By default, a named format factors a diagonal, triangular or banded matrix as a general matrix.
@@ -73,6 +74,7 @@ def study(
         - ``history``: the backward error after each iteration, as in the `Report`.
         - ``seconds``: the wall time of scaling, factoring and refining, over all attempts; without a report,
           the time until the error. It is a single measurement. For an emulated format it times the emulation.
+        - ``estimated``: the iterations, counted from 1, at which ``history`` holds GMRES's estimate.
 
     Raises
     ------
@@ -95,16 +97,23 @@ def study(
         raise ValueError("matrices is empty; name at least one matrix")
     if isinstance(matrices, list | tuple) and any(getattr(m, "ndim", 0) > 1 for m in matrices):
         raise ValueError("several matrices need names: pass a mapping, such as dict(enumerate(matrices))")
+    sides: Mapping[Hashable, Any] = b if isinstance(b, Mapping) else dict.fromkeys(by_name, b)
+    if missing := [name for name in by_name if name not in sides]:
+        raise ValueError(f"b has no entry for matrix {missing[0]!r}; give it one, or None for a Gaussian one")
     rows = []
     with observing(progress) as observer:
         observer.begin("study", len(by_name) * len(runs))
         for name, a in by_name.items():
-            experiment = Experiment(f"matrix {name!r}", a() if callable(a) else a, b, assume_a, options)
+            experiment = Experiment(f"matrix {name!r}", _build(a), _build(sides[name]), assume_a, options)
             for precision, refine in runs:
                 rows.append({"matrix": name, **experiment.measure(precision, refine)})
                 observer.advance(note=f"{name}, {precision}, {refine}")
             del experiment  # frees its matrix before the next one is built
     return pandas.DataFrame(rows).astype({"iterations": "Int64"})
+
+
+def _build(value: Any) -> Any:
+    return value() if callable(value) else value
 
 
 def _checked_runs(

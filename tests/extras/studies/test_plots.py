@@ -12,6 +12,7 @@ from support import spectrum
 import tcsolve
 from tcsolve import gallery, plots
 from tcsolve.precision import PRECISIONS
+from tcsolve.refinement import loop
 
 plt = pytest.importorskip("matplotlib.pyplot")
 pandas = pytest.importorskip("pandas")
@@ -278,15 +279,55 @@ def test_convergence_adds_to_given_axes(table):
     ax = plt.subplots()[1]
     for name in 1, 6:
         assert plots.convergence(table[table.matrix == name], ax=ax) is ax
-    assert texts(ax.get_legend().texts) == ["bf16†", "fp32", "4u", "† emulated", table.status[0]]
+    keys = ["bf16†", "fp32", "4u", "GMRES's estimate", "† emulated", table.status[0]]
+    assert texts(ax.get_legend().texts) == keys
     assert_array_equal(lines(ax)["fp32"].get_ydata(), table.history[1])
+
+
+def test_estimates_get_dots_and_true_residuals_get_markers(monkeypatch):
+    measured, measure = [], loop._Loop._update_errors
+    monkeypatch.setattr(
+        loop._Loop, "_update_errors", lambda *a: measured.append(len(a[0].history)) or measure(*a)
+    )
+    a = spectrum(64, "geometric", 1e3)
+    report = tcsolve.solve_with_report(a, np.ones(64), precision="bf16", device="cpu")[1]
+    (attempt,) = report.attempts
+    true = sorted(set(range(1, attempt.iterations + 1)) - set(attempt.estimated))
+    assert true == sorted(set(measured[: len(true)])) and true[-1] == attempt.iterations > len(true)
+    table = tcsolve.study(a, "bf16", b=np.ones(64), device="cpu", progress=False)
+    for source in report, table:
+        ax = plots.convergence(source)
+        curve, dots = ax.lines[:2]
+        assert dots.get_xdata().tolist() == list(attempt.estimated)
+        assert {1, true[-1]} <= set(curve.get_xdata()[curve.get_markevery()]) <= set(true)
+        assert "GMRES's estimate" in texts(ax.get_legend().texts)
+    assert all(line.get_marker() != "." for line in plots.convergence(table.drop(columns="estimated")).lines)
+
+
+def test_a_long_run_leaves_room_for_the_others(table):
+    runs = table.assign(
+        history=[tuple(np.geomspace(1e-3, 1e-16, n)) for n in (100, 5, 5, 6)], estimated=[()] * 4
+    )
+    ax = plots.convergence(runs)
+    ax.figure.canvas.draw()
+    first, fifth = ax.transData.transform([(1, 1), (5, 1)])[:, 0]
+    assert fifth - first > 0.2 * ax.bbox.width
+    assert plots.convergence(runs[1:]).get_xscale() == "linear"
+
+
+def test_the_map_tells_the_failures_apart(table):
+    ax = plots.iteration_map(
+        table.assign(converged=False, status=["breakdown", "maxiter", "diverged", "error"])
+    )
+    assert texts(ax.texts) == ["×", ">", "~", "?"]
+    assert {"× breakdown", "> out of iterations"} <= set(texts(ax.get_legend().texts))
 
 
 def test_the_map_sorts_by_condition_and_marks_failures(table):
     ax = plots.iteration_map(table)
     counts = table.iterations.tolist()
     assert ax.collections[0].get_array().tolist() == [[counts[2], None], [counts[3], counts[1]]]
-    assert texts(ax.texts) == ["×", *map(str, counts[1:])]
+    assert texts(ax.texts)[0] in ">~" and texts(ax.texts)[1:] == [*map(str, counts[1:])]
     assert texts(ax.get_yticklabels()) == ["bf16†", "fp32"]
     (limit,) = ax.lines
     assert limit.get_label().startswith("theory")

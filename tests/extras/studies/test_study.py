@@ -37,6 +37,16 @@ def test_a_row_for_each_run_that_agrees_with_the_report():
         assert row.backward_error < 2e-15
 
 
+def test_each_matrix_may_have_its_own_b():
+    matrices = {n: gallery.gaussian(n) for n in (20, 30, 40)}
+    sides = {20: np.ones(20), 30: lambda: np.eye(30, 2), 40: None}
+    table = study(matrices, "fp16", b=sides)
+    alone = [study(matrices[n], "fp16", b=b) for n, b in {**sides, 30: np.eye(30, 2)}.items()]
+    assert table.history.tolist() == [each.history.item() for each in alone]
+    with pytest.raises(ValueError, match="b has no entry for matrix 30"):
+        study(matrices, b={20: np.ones(20)})
+
+
 def test_forward_errors_are_the_true_ones():
     mpmath = pytest.importorskip("mpmath")
     a, b = nudged(scipy.linalg.hilbert(9)), np.arange(9.0)
