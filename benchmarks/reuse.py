@@ -24,7 +24,7 @@ _COLUMNS = [
     ("ratio", "ratio", ".2f"),
     output.ACCURACY[0],
 ]
-_SIDES = 100
+_SIDES, _FEW = 100, 7
 _DISTANCES = 1e-6, 1e-4, 1e-2, 1
 rng = np.random.default_rng(0)
 factorize = partial(tcsolve.factorize, device="cpu")
@@ -62,20 +62,22 @@ def many_solves(n: int, repeats: int) -> Iterator[Row]:
     """Time a factorization together with the solves that follow it."""
     a, sides = rng.standard_normal((n, n)), rng.standard_normal((_SIDES, n))
 
-    def run(factor, solve) -> np.ndarray:
+    def run(factor, solve, count=_SIDES) -> np.ndarray:
         factors = factor(a)
-        return [solve(factors, b) for b in sides][-1]
+        return [solve(factors, b) for b in sides[-count:]][-1]
 
     contenders = {
-        "peer": plain(run, scipy.linalg.lu_factor, scipy.linalg.lu_solve),
-        f"factorize and {_SIDES} solves": plain(run, factorize, tcsolve.Solver.solve),
-        f"the same with solves={_SIDES}": plain(run, partial(factorize, solves=_SIDES), tcsolve.Solver.solve),
+        f"factorize and {_SIDES} solves": (factorize, tcsolve.Solver.solve, _SIDES),
+        f"the same with solves={_SIDES}": (partial(factorize, solves=_SIDES), tcsolve.Solver.solve, _SIDES),
+        f"lu_factor and {_FEW} solves": (partial(tcsolve.lu_factor, device="cpu"), tcsolve.lu_solve, _FEW),
     }
-    timings = race(contenders, repeats, CPU.wait)
-    peer = timings.pop("peer")
-    for case, ours in timings.items():
-        error = backward_error(a, sides[-1], ours.result)
-        yield row(case, n, "lu_factor, lu_solve", peer.median, ours.median, error)
+    peers = {count: (scipy.linalg.lu_factor, scipy.linalg.lu_solve, count) for count in (_SIDES, _FEW)}
+    timings = race(
+        {name: plain(run, *each) for name, each in (contenders | peers).items()}, repeats, CPU.wait
+    )
+    for case, (*_, count) in contenders.items():
+        error = backward_error(a, sides[-1], timings[case].result)
+        yield row(case, n, "lu_factor, lu_solve", timings[count].median, timings[case].median, error)
 
 
 def updates(n: int, repeats: int) -> Iterator[Row]:

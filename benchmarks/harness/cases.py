@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tcsolve import gallery
-from tcsolve.device import Device, device_of
+from tcsolve.device import Device, device_of, named
+from tcsolve.device.layout import spans
+from tcsolve.studies.boundary_elements import squared_distances
 
 ASPECT = 4  # rows per column of a least-squares matrix
 
@@ -29,6 +31,12 @@ def _positive_eigenvalues(n: int, device: str) -> Any:
     return xp.ascontiguousarray(xp.linalg.solve(m, _positive_definite(n, device=device) @ m))
 
 
+def _cubic(n: int, device: str) -> Any:
+    """The radial basis matrix r³ for random points of a square, which is too ill conditioned for FP32."""
+    points = named(device).to_device(np.random.default_rng(0).random((2, n)))
+    return np.concatenate([squared_distances(points[:, rows], points) ** 1.5 for rows in spans(0, n, 1024)])
+
+
 MATRICES: dict[str, dict[str, Callable[..., Any]]] = {
     "solve": {
         "dominant": gallery.dominant,
@@ -37,8 +45,13 @@ MATRICES: dict[str, dict[str, Callable[..., Any]]] = {
         "gaussian": gallery.gaussian,
         "geometric-1e5": partial(gallery.spectrum, kind="geometric", cond=1e5),
         "clustered-1e8": partial(gallery.spectrum, kind="clustered", cond=1e8),
+        "cubic": _cubic,
     },
-    "pos": {"definite": _positive_definite, "geometric-1e3": partial(_positive_definite, cond=1e3)},
+    "pos": {
+        "definite": _positive_definite,
+        "geometric-1e3": partial(_positive_definite, cond=1e3),
+        "kernel": gallery.gaussian_process,
+    },
     "lstsq": {"gaussian": _tall_gaussian},
 }
 

@@ -17,7 +17,7 @@ import tcsolve
 from tcsolve.device import CPU, gpu
 from tcsolve.device.profile import TABLE
 from tcsolve.driver import planner
-from tcsolve.factors.narrowing import measure_weight
+from tcsolve.factors.trial import measure_weight
 
 pytestmark = pytest.mark.gpu
 

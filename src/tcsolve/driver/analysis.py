@@ -58,16 +58,11 @@ def read_edges(a: Matrix, problem: Problem) -> Edges | None:
     steps, zeros = np.arange(n), np.zeros(n, int)
     edges = a.entries(np.concatenate([steps, zeros, steps]), np.concatenate([steps, steps, zeros]))
     diagonal, row, column = edges.astype(double(a.dtype)).reshape(3, n)
-    if _is_mirrored(a):
+    if a.is_mirrored:
         diagonal = diagonal.real
-    is_hermitian = _is_mirrored(a) or (a.part.mirror is None and np.array_equal(row, column.conj()))
+    is_hermitian = a.is_mirrored or (a.part.mirror is None and np.array_equal(row, column.conj()))
     is_positive = bool(((diagonal.real > 0) & (diagonal.imag == 0)).all())
     return Edges(diagonal, row, structure.kind != "general" and is_hermitian and is_positive)
-
-
-def _is_mirrored(a: Matrix) -> bool:
-    """Whether one stored triangle stands for a Hermitian matrix."""
-    return a.part.mirror == "hermitian" or (a.part.mirror is not None and a.dtype.kind != "c")
 
 
 def analyse(a: Matrix, edges: Edges | None, found: Findings, is_declared_positive: bool) -> Analysis:
@@ -77,7 +72,7 @@ def analyse(a: Matrix, edges: Edges | None, found: Findings, is_declared_positiv
         return Analysis(is_finite, row_maxima=found.row_maxima)
     n, diagonal = a.shape[0], edges.diagonal
     may_be_positive = edges.may_be_positive and (
-        _is_mirrored(a) or _compare_with_adjoint(a, diagonal.real, found.images)
+        a.is_mirrored or _compare_with_adjoint(a, diagonal.real, found.images)
     )
 
     # Σⱼ |aᵢⱼ| ≤ 2 |aᵢᵢ|, which only LU on a GPU gains by
@@ -96,7 +91,7 @@ def analyse(a: Matrix, edges: Edges | None, found: Findings, is_declared_positiv
 def prove_hermitian(a: Matrix) -> bool:
     """Return whether A is known to equal Aᴴ to the last bit. Of a grid or a formula, it is not asked."""
     if a.part != WHOLE or a.comm.size > 1 or a.formula:
-        return _is_mirrored(a)
+        return a.is_mirrored
     with device_of(a.local).active():
         tiles = [(i, j) for i in spans(0, len(a.local), _STRIP) for j in spans(0, i.stop, _STRIP)]
         return all(bool((a.local[i, j] == a.local[j, i].conj().T).all()) for i, j in tiles)

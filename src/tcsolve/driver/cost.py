@@ -12,7 +12,7 @@ from tcsolve.precision import FP16, FP16X3, FP32, FP64, Precision
 HOST_LINK = 20.0  # GB/s from pinned host memory to a GPU
 EXCHANGE = 1e-4  # seconds for a vote and a small collective
 _OF_MAXITER = 0.7  # a format is tried only if it is expected to need at most this share of maxiter
-# FP16 factors need at most about 5 + 1.5 w^0.4 iterations, for columns of L of weight w (narrowing.py).
+# FP16 factors need at most about 5 + 1.5 w^0.4 iterations, for columns of L of weight w (trial.py).
 _LEAST_ITERATIONS, _PER_WEIGHT, _POWER = 5, 1.5, 0.4
 _GAUSSIAN_WEIGHT = 0.07  # times the order
 _EVALUATION = 160  # bytes that a formula is taken to move for an entry: ten operations on arrays
@@ -90,7 +90,7 @@ class Cost(NamedTuple):
         return self.factorization(precision) + self.solves * iterations * self.iteration()
 
     def most_weight(self, maxiter: int) -> float:
-        """The weight of L's columns (factors/narrowing.py) up to which FP16 is cheaper than fp16x3."""
+        """The weight of L's columns (factors/trial.py) up to which FP16 is cheaper than fp16x3."""
         affordable = (self.total(FP16X3) - self.factorization(FP16)) / (self.solves * self.iteration())
         further = min(affordable, _OF_MAXITER * maxiter) - _LEAST_ITERATIONS
         return float((max(0, further) / _PER_WEIGHT) ** (1 / _POWER))

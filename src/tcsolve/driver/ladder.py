@@ -135,7 +135,7 @@ class Ladder:
         began = self._began or time.perf_counter()
         self._began = None
         self.planner.placement.spare = 0
-        self.strategy = self.planner.narrow(self.strategy)
+        self.strategy = self.planner.narrow(self.planner.pass_over_fp32(self.strategy))
         factorization = None
         while factorization is None:
             try:

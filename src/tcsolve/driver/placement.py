@@ -218,7 +218,9 @@ class Placement:
             self._draft = None
             if request.check_finite:
                 raise not_finite("a")
-        if copy is None and self._must_copy:
+        if copy is None and self._must_copy and self.device is CPU:
+            CPU.convert(copy := np.empty(a.local.shape, a.dtype, order), a.local)  # on several threads
+        elif copy is None and self._must_copy:
             copy = a.local.copy(order) if self.is_streamed or is_resident else to_host(a.local)
         if copy is not None:
             self.matrix = replace(a, local=copy)

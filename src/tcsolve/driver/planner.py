@@ -11,7 +11,7 @@ from tcsolve.driver.placement import Handover, Keep, Placement, choose_device, r
 from tcsolve.driver.strategy import UNREAD, Strategy, first_strategies, host_cost, unrefined_strategy
 from tcsolve.errors import not_positive_definite
 from tcsolve.factors.lu import LU
-from tcsolve.factors.narrowing import measure_weight
+from tcsolve.factors.trial import is_hopeless_in_fp32, measure_weight
 from tcsolve.matrix.dense import Matrix
 from tcsolve.matrix.request import Request
 from tcsolve.precision import FP16, FP32, FP64, native
@@ -97,6 +97,20 @@ class Planner:
         room = placement.find_room(strategy)
         fits = room == "resident" or (room == "streamed" and placement.is_streamed)
         return all(placement.matrix.comm.allgather(fits))
+
+    def pass_over_fp32(self, strategy: Strategy) -> Strategy:
+        """Under "auto" on the CPU, go straight to FP64 if the first pivots show that FP32 would be slower."""
+        placement, request = self.placement, self.request
+        is_choice = strategy.precisions == (FP32, FP64) and native(request.dtype) is FP64
+        is_square = not (request.problem.is_least_squares or request.problem.structure.cheap)
+        if request.settings.ladder or placement.device.is_gpu or not (is_choice and is_square):
+            return strategy
+        method, in_fp64 = placement.choose_method(strategy), Strategy.of([FP64], strategy.methods)
+        is_hopeless = is_hopeless_in_fp32(placement.scale(method, self.analysis), method)
+        if not (is_hopeless and placement.find_room_everywhere(in_fp64)):
+            return strategy
+        log.debug("the first pivots fall too fast for fp32")
+        return in_fp64
 
     def narrow(self, strategy: Strategy) -> Strategy:
         """Put FP16 before fp16x3 if the first columns of L show that it is likely to be cheaper."""

@@ -21,6 +21,7 @@ from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.structured import Triangular
 from tcsolve.matrix.inputs.rhs import Trans
 from tcsolve.matrix.request import Request
+from tcsolve.matrix.structure import Forecast
 from tcsolve.precision import FP64, Precision, double, native
 from tcsolve.progress import Observer
 from tcsolve.refinement import backward_error, loop, rank
@@ -81,6 +82,9 @@ def factor(planner: Planner, strategy: Strategy, observer: Observer, began: floa
     with a.device.active():
         # Â = R A C
         scaled = placement.scale(method, planner.analysis)
+        # After the factorization BLAS's threads spin for a while, and this pass would take thrice as long.
+        is_reused = forbid_transpose and (request.problem.forecast or Forecast()).declared not in (None, 1)
+        moduli = scaled.moduli() if is_reused and _may_keep_moduli(scaled, method, 1.5) else None
         has_scaled = time.perf_counter()
 
         # P Â ≈ L U, or L Lᴴ, or Q R
@@ -92,6 +96,8 @@ def factor(planner: Planner, strategy: Strategy, observer: Observer, began: floa
         defect = a.comm.bcast(factors.find_defect())
         seconds = {"scale": has_scaled - began, "factor": time.perf_counter() - has_scaled}
         factorization = _equip(planner, strategy, method, factors, system, defect)
+        if moduli and factorization.short:
+            factorization.short.take_moduli(moduli)
         return factorization._replace(seconds=seconds, phase_seconds=timer.seconds())
 
 
@@ -120,6 +126,7 @@ def _equip(
     request, (m, n) = planner.request, planner.placement.matrix.shape
     if request.problem.is_least_squares and isinstance(factors, QRFactors | Rescaled) and defect is None:
         system = Augmented(system.a, factors)
+    system.is_nearly_hermitian = planner.analysis.may_be_positive
     is_fp64 = method.precision is FP64 and not is_stale
     # Cholesky reads one triangle. If symmetry was only guessed, A may be singular although it succeeds.
     may_refine = request.problem.is_kept or request.settings.refine != "none"
@@ -127,7 +134,7 @@ def _equip(
     diagnostics = Diagnostics(system, factors, trusted, request.problem.is_positive)
     short = None
     if not is_stale and _has_short_route(request, method.device, method.precision):
-        short = ShortRoute(system, factors, _may_keep_copies(system.a, method), diagnostics.estimate_kappa)
+        short = ShortRoute(system, _may_keep_moduli(system.a, method))
     return Factorization(method, factors, defect, system, m < n, diagnostics, is_stale, short, {}, {})
 
 
@@ -140,9 +147,9 @@ def _has_short_route(request: Request, device: Device, precision: Precision) -> 
     )
 
 
-def _may_keep_copies(a: Scaled, method: Method) -> bool:
-    """The short route's FP32 copies take as much memory as dense FP64 factors, and far more than a band."""
-    comm, size = a.matrix.comm, method.work_bytes(a.matrix)
+def _may_keep_moduli(a: Scaled, method: Method, room: float = 1) -> bool:
+    """The short route's |Â| takes half as much memory as dense FP64 factors, and far more than a band."""
+    comm, size = a.matrix.comm, room * method.work_bytes(a.matrix)
     has_room = size < UNCHECKED or size * comm.ranks_per_device <= CPU.free_bytes()
     is_dense = isinstance(method, BlockedMethod | Triangular) and not a.matrix.formula
     return is_dense and all(comm.allgather(has_room))

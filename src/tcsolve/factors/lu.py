@@ -31,7 +31,7 @@ from tcsolve.factors.scaling import Scaled
 from tcsolve.factors.windowed import most_growth
 from tcsolve.matrix.comm import Exchange
 from tcsolve.matrix.dense import Matrix
-from tcsolve.precision import FP32, FP64
+from tcsolve.precision import FP64
 
 log = logging.getLogger("tcsolve")
 
@@ -234,11 +234,8 @@ class LUFactors(StoredFactors):
         return self._substitute((self._u, True), (self._l, True), b, scatter=self.order)
 
     def measure_growth(self) -> float:
-        return float(self.work.row_maxima().max())  # the entries of Â are below 1
-
-    def round_to_single(self) -> "LUFactors":
-        local = self.work.local.astype(FP32.work_dtype(self.work.dtype))
-        return LUFactors(replace(self.work, local=local), self.order, self.of_adjoint)
+        by_rows = self.work if self.work.is_by_rows or self.work.comm.size > 1 else self.work.H
+        return float(by_rows.row_maxima().max())  # the entries of Â are below 1
 
     def determinant(self) -> Determinant:
         # det P · Π uᵢᵢ

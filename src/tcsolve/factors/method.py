@@ -81,10 +81,6 @@ class Factors(ABC):
         """Return the growth factor, if this kind of factorization can have a large one."""
         return 1.0
 
-    def round_to_single(self) -> "Factors | None":
-        """Return a copy in FP32 on the host, if this kind of factors often leaves a correction to make."""
-        return None
-
     def determinant(self) -> Determinant:
         """Return the determinant of the square matrix that the factors multiply out to."""
         raise NotImplementedError

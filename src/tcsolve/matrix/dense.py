@@ -10,7 +10,7 @@ import numpy as np
 from tcsolve.arrays import Array, DType
 from tcsolve.device import CPU, Device, device_of, to_host
 from tcsolve.device.base import OVERWRITE
-from tcsolve.device.cpu import compensated
+from tcsolve.device.cpu import compensated, hermitian
 from tcsolve.device.layout import is_row_major, spans, strips
 from tcsolve.matrix.block_cyclic import BlockCyclic
 from tcsolve.matrix.comm import SOLO, Comm
@@ -67,6 +67,11 @@ class Matrix:
         return not self.formula.is_transposed if self.formula else is_row_major(self.local)
 
     @property
+    def is_mirrored(self) -> bool:
+        """Whether one stored triangle stands for a Hermitian matrix."""
+        return self.part.mirror == "hermitian" or (self.part.mirror is not None and self.dtype.kind != "c")
+
+    @property
     def name(self) -> str:
         """What tells a distributed matrix from the others, in the same words on every rank."""
         return f"the one from call {self.comm.origin} on the communicator"
@@ -86,6 +91,11 @@ class Matrix:
         return (
             is_plain and not self.formula and self.local.flags.forc and 0 < self.local.size <= SMALL_ORDER**2
         )
+
+    def suits_halving(self, x: Array) -> bool:
+        """Whether a product with these vectors would gain by reading only a triangle, on the host."""
+        is_plain = self.device is CPU and self.comm.size == 1 and not self.formula
+        return is_plain and len(x) <= 2 and x.dtype == self.dtype and self.shape[0] > _LEAST_TILE
 
     def overlaps(self, other: "Matrix") -> bool:
         """Whether this process's two shares may be in the same memory."""
@@ -249,6 +259,8 @@ class Matrix:
         """Return A x, and |A||x| or None, from one read of A, which also raises the local row `maxima`."""
         if len(x) == 1 and not magnitude and self.is_small_and_whole and x.dtype == self.local.dtype:
             return CPU.multiply_vector(self.local, x[0])[None], None
+        if magnitude and self.is_mirrored and self.suits_halving(x):
+            return hermitian.multiply_with_magnitude(self.local, self.part.below is None, self.conjugated, x)
         x = self.take(self.columns, x)
         if (
             self.part == WHOLE

@@ -289,7 +289,7 @@ class _Loop:
             stepped = active[live]
             weights = d[system.select(live)]
             z = self._precondition(v * weights, stepped)
-            return z, system.multiply(z) / weights
+            return z, system.multiply_direction(z) / weights
 
         def nested(v: Array, live: Array) -> tuple[Array, Array]:
             # w = M⁻¹ Â v: preconditioned on the left

@@ -3,12 +3,9 @@
 It is one solve, a check, and at most two classical corrections. What fails goes to the refinement loop.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tcsolve.arrays import Array
-from tcsolve.factors.method import Factors
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import TINY
 from tcsolve.refinement.backward_error import MOST_DRIFT, terms_carry_over
@@ -17,30 +14,27 @@ from tcsolve.refinement.loop import RefinementResult
 from tcsolve.refinement.systems import System
 from tcsolve.report import Status
 
-_LEAST_ROUNDED, _MOST_KAPPA = 500, 1e7  # the order from which FP32 factors pay, and the κ up to which they do
 _ROUNDED_DOWN = 0.99  # covers the rounding of positive sums in FP32. Underflow can only shrink them.
 
 
 class ShortRoute:
     """Refines on a square system, or on its adjoint.
 
-    Memory bandwidth bounds its speed. So with `keeps_copies` it keeps two matrices in FP32, made on demand:
-    |Â|, which would otherwise be formed for each check, and the factors, for a first correction.
+    Memory bandwidth bounds its speed. So with `keeps_moduli` it keeps |Â| in FP32, which would otherwise be
+    formed for each check.
     """
 
-    def __init__(
-        self, system: System, factors: Factors, keeps_copies: bool, estimate_kappa: Callable[[], float]
-    ) -> None:
+    def __init__(self, system: System, keeps_moduli: bool) -> None:
         self.systems = system, system.adjoint()  # indexed by whether the adjoint is wanted
-        self._factors, self._keeps_copies, self._estimate_kappa = factors, keeps_copies, estimate_kappa
+        self._keeps_moduli = keeps_moduli
         self._moduli: tuple[Matrix, ...] = ()
-        self._rounded: Factors | None = None
 
     @property
     def nbytes(self) -> int:
-        return (self._moduli[0].local.nbytes if self._moduli else 0) + (
-            self._rounded.nbytes if self._rounded else 0
-        )
+        return self._moduli[0].local.nbytes if self._moduli else 0
+
+    def take_moduli(self, moduli: Matrix) -> None:
+        self._moduli = moduli, moduli.H
 
     def refine(self, b: Array, adjoint: bool, target: float, maxiter: int) -> RefinementResult | None:
         """Return the solutions for the vectors `b` if all reach ω ≤ target, and otherwise None."""
@@ -64,27 +58,18 @@ class ShortRoute:
             return (r, errors), float(errors.max())
 
         def correct(x: Array, measured: tuple[Array, Array]) -> Array:
-            r = measured[0]
-            corrections.append(system.precondition(r) if corrections else self._correct_first(r, adjoint))
+            corrections.append(system.precondition(measured[0]))
             return x + corrections[-1]
 
         x, measured, history = refine_classical(x, residual, correct, target, min(STEPS, maxiter))
         is_accepted = history[-1] <= target
         return RefinementResult(Status.CONVERGED, x, measured[1], tuple(history)) if is_accepted else None
 
-    def _correct_first(self, r: Array, adjoint: bool) -> Array:
-        """Return M⁻¹ r. Rounding the factors leaves a residual of about κ·2⁻²⁴ times r, which is ample."""
-        may_round = self._keeps_copies and self.systems[0].size >= _LEAST_ROUNDED
-        if self._rounded is None and may_round and self._estimate_kappa() <= _MOST_KAPPA:
-            self._rounded = self._factors.round_to_single()
-        return self._rounded.solve(r, adjoint) if self._rounded else self.systems[adjoint].precondition(r)
-
     def _measure_terms(self, b: Array, x: Array, adjoint: bool) -> Array:
         """Return |Â||x| + |b|, or a little less."""
-        if self._keeps_copies:
+        if self._keeps_moduli:
             if not self._moduli:
-                moduli = self.systems[0].a.moduli()
-                self._moduli = moduli, moduli.H
+                self.take_moduli(self.systems[0].a.moduli())
             size = abs(x)
             largest = size.max(axis=1, keepdims=True) + TINY
             relative = self._moduli[adjoint].multiply((size / largest).astype(np.float32))[0]

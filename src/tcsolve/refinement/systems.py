@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tcsolve.arrays import Array, ArrayModule
-from tcsolve.device.cpu import compensated
+from tcsolve.device.cpu import compensated, hermitian
 from tcsolve.factors.method import Factors
 from tcsolve.factors.qr import QRFactors
 from tcsolve.factors.rescaled import Rescaled
@@ -48,6 +48,7 @@ class System:
     """Â y = R b and x = C y for a square Â, with factors that are an approximate inverse of it."""
 
     _is_hermitian = False
+    is_nearly_hermitian = False  # whether A is, but for rounding
     entry_bound = 2.0  # on the moduli of Â, after any scaling that has led to factors
 
     def __init__(self, a: Scaled, factors: Factors) -> None:
@@ -62,6 +63,16 @@ class System:
 
     def multiply(self, x: Array) -> Array:
         return self.a.multiply(x)
+
+    def multiply_direction(self, z: Array) -> Array:
+        """Return Â z for a Krylov method. That tolerates more rounding than a residual, and may read less."""
+        matrix = self.a.matrix
+        if not (self.is_nearly_hermitian and matrix.suits_halving(z)):
+            return self.multiply(z)
+        lower = matrix.part.below is None
+        y = hermitian.multiply(matrix.local, lower, matrix.conjugated, self.a.columns.apply(z))
+        y *= self.a.rows.factors
+        return y
 
     def multiply_with_magnitude(self, x: Array) -> tuple[Array, Array]:
         """Return the product with x, and that of the absolute values."""

@@ -162,21 +162,24 @@ class Cpu(Device):
     ) -> None:
         factors = [] if scales is None else [scales[0][:, None], scales[1]]
         factors = [np.broadcast_to(f, a.shape) for f in factors if (f != 1).any()]
+        is_alike = is_row_major(a) == is_row_major(out)
 
         def work(tiles: Tiles) -> None:
             for where in tiles:
                 tile = a[where].conj() if conjugate else a[where]
                 if len(factors) == 2:
                     tile = tile * factors[0][where]
-                if factors:
+                if factors and is_alike:
                     np.multiply(tile, factors[-1][where], out=out[where], casting="same_kind")
                 else:
-                    out[where] = tile
+                    out[where] = tile * factors[-1][where] if factors else tile  # only a copy transposes fast
 
-        if is_row_major(a) == is_row_major(out):
+        if is_alike:
             _in_parallel(work, list(strips(a, self.strip_entries)))
-        else:
-            _in_parallel(work, [(i, j) for i in spans(0, len(a), _TILE) for j in spans(0, a.shape[1], _TILE)])
+            return
+        tiles = [(i, j) for i in spans(0, len(a), _TILE) for j in spans(0, a.shape[1], _TILE)]
+        # Each thread writes pages of its own, so that none waits while another's page is cleared.
+        _in_parallel(work, tiles if is_row_major(out) else sorted(tiles, key=lambda tile: tile[1].start))
 
     def row_maxima(self, a: Array, weights: Array | None, out: Array) -> None:
         def work(tiles: Tiles) -> Array:
