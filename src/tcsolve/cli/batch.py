@@ -143,9 +143,10 @@ def _work(
             if isinstance(job := entry.job, Job):
                 # The inputs are hashed before they are read, so a change in between makes the job run again.
                 if not (shared.digest and shared.holds(job.a_source)):
-                    shared.digest = digest(job.a_source)
+                    shared.digest = digest(job.a_source, shared.read)
                 digests = {"a": shared.digest, "b": digest(job.b_source)}
                 execute(job, record, Ranks(), {}, progress, shared)  # on this rank alone
+                shared.array = None
                 if job.dataset:
                     digests["output"] = digest(Source(job.output_path, "b"))
                 for name, value in digests.items():

@@ -110,7 +110,9 @@ def _read_system(job: Job, record: Record, ranks: Ranks, layout: Layout, shared:
     record.notes += system.a.notes() + system.b.notes()
     if system.a != shared.reading:  # another b can settle the text of A in another way
         shared.solver, shared.reading = None, system.a
-    a = shared.solver or read_matrix(system.a, record.notes, ranks, layout)
+    a: Any = shared.solver or shared.array
+    if a is None:
+        a = read_matrix(system.a, record.notes, ranks, layout)
     return a, read_right_side(system, record.notes, ranks, layout)
 
 

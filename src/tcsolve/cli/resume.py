@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tcsolve.arrays import Array
 from tcsolve.cli.jobs import Entry, Job
 from tcsolve.cli.results import Result, stamp
 from tcsolve.cli.solvers import is_saved_solver
@@ -14,7 +15,7 @@ from tcsolve.io.reading import detect, read
 from tcsolve.io.source import Source
 
 
-def digest(source: Source) -> str | None:
+def digest(source: Source, read: Callable[[Source], Array] = read) -> str | None:
     """Hash what `source` holds, without a container's other arrays. Return None if it is unreadable."""
     import xxhash
 

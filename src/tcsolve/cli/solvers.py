@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import tcsolve
+from tcsolve.arrays import Array
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.jobs import SOLVER_OPTIONS, Job
 from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Stamp, stamp
 from tcsolve.io.atomic import identity
 from tcsolve.io.errors import InputError
+from tcsolve.io.reading import read
 from tcsolve.io.saved.archive import HEADER
 from tcsolve.io.source import Source
 from tcsolve.io.system import Reading
@@ -35,10 +37,15 @@ class Shared:
     source: Source | None = None  # of A
     stamp: Stamp = None  # of its file when it was opened
     digest: str | None = None  # of what it held then
+    array: Array | None = None  # if that was read to hash it, for the job that follows
     readings: list[Reading] | None = None
     solver: Solver | None = None
     reading: Reading | None = None  # the one that the solver has
     swept: Solver | None = None  # which goes on from matrix to matrix
+
+    def read(self, source: Source) -> Array:
+        self.array = read(source)
+        return self.array
 
     def holds(self, source: Source) -> bool:
         """Whether the matrix that was read is this one, and is unchanged since."""

@@ -127,11 +127,14 @@ def weigh_residual(system: System, has_probe: bool, b: Array, x: Array) -> tuple
     return state, errors
 
 
-def terms_carry_over(system: System, terms: Array, step: Array) -> bool:
-    """Whether the `terms` |Â||x| + |b| are within MOST_DRIFT of those of x + `step`."""
-    # |Â||step| ≤ maxⱼ |âᵢⱼ| · ‖step‖₁
-    drift = system.entry_bound * abs(step).sum(axis=1, keepdims=True)
-    return bool(system.to_host((drift < MOST_DRIFT * terms).all()))
+def bound_drift(system: System, terms: Array, x: Array, step: Array) -> float:
+    """Bound the relative amount by which |Â||x| + |b| falls short of the `terms` of x − `step`."""
+    # If |step| ≤ θ |x| + e, then |Â||step| ≤ θ |Â||x| + maxᵢⱼ |âᵢⱼ| · ‖e‖₁.
+    bounds = []
+    for theta in (0, MOST_DRIFT / 4):
+        excess = (abs(step) - theta * abs(x)).clip(min=0).sum(axis=1, keepdims=True)
+        bounds.append(theta + (system.entry_bound * excess / terms).max(initial=0))
+    return float(system.to_host(np.minimum(*bounds)))
 
 
 def confirmed_product(system: System, x: Array) -> tuple[Array, Array]:

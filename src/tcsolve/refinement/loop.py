@@ -16,8 +16,8 @@ from tcsolve.refinement.backward_error import (
     PROBE_FLOOR,
     PROBE_TARGET,
     Residual,
+    bound_drift,
     floor_for,
-    terms_carry_over,
     weigh,
     weigh_residual,
 )
@@ -182,8 +182,7 @@ class _Loop:
             # x ← x + dx, where Â dx ≈ b − Â x
             dx = self._correction(active, r, d)
             x, previous = x + dx, errors
-            if not self._confirm(active, b, x, dx, terms):
-                r, terms, d = self._measure(active, b, x)
+            r, terms, d = self._measure_with(terms, active, b, x, dx) or self._measure(active, b, x)
 
         probe = None
         if unrefined is not None:
@@ -228,19 +227,23 @@ class _Loop:
         self._update_errors(active, self.system.to_host(errors))
         return state
 
-    def _confirm(self, active: Array, b: Array, x: Array, dx: Array, terms: Array) -> bool:
-        """Update the errors if the `terms` of x − dx prove that every column has met its target.
+    def _measure_with(self, terms: Array, active: Array, b: Array, x: Array, dx: Array) -> Residual | None:
+        """Measure with the `terms` of x − dx, if they still hold and show that x is all but done.
 
         For an array on a CPU, forming them again would take several times as long as the residual itself.
         """
         system, is_column = self.system, ~self.is_probe[active]
-        are_cheap = system.device.is_gpu or system.a.matrix.formula
-        if are_cheap or not terms_carry_over(system, terms[is_column], dx[is_column]):
-            return False
-        errors = system.to_host(weigh(system, not is_column[-1], b - system.multiply(x), terms))
-        if is_met := bool((errors <= (1 - MOST_DRIFT) * self.targets[active]).all()):
-            self._update_errors(active, errors)
-        return is_met
+        if system.device.is_gpu or system.a.matrix.formula:
+            return None
+        drift = bound_drift(system, terms[is_column], x[is_column], dx[is_column])
+        if not drift < MOST_DRIFT:
+            return None
+        r, terms = b - system.multiply(x), (1 - drift) * terms
+        errors = system.to_host(weigh(system, not is_column[-1], r, terms))
+        if not (errors <= np.maximum(self.targets, self.floors)[active]).all():
+            return None
+        self._update_errors(active, errors)
+        return Residual(r, terms, terms)
 
     def _update_errors(self, active: Array, errors: Array) -> None:
         self.errors = self.errors.copy()

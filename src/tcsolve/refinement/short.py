@@ -8,7 +8,7 @@ import numpy as np
 from tcsolve.arrays import Array
 from tcsolve.matrix.dense import Matrix
 from tcsolve.precision import TINY
-from tcsolve.refinement.backward_error import MOST_DRIFT, terms_carry_over
+from tcsolve.refinement.backward_error import MOST_DRIFT, bound_drift
 from tcsolve.refinement.classical import STEPS, refine_classical
 from tcsolve.refinement.loop import RefinementResult
 from tcsolve.refinement.systems import System
@@ -52,7 +52,7 @@ class ShortRoute:
             # To save a pass over A, the first denominator is reused if it has provably changed by less
             # than 1/8, and if the error is within 7/8 of the target.
             may_reuse = len(corrections) == 1 and errors.max() <= (1 - MOST_DRIFT) * target
-            if corrections and not (may_reuse and terms_carry_over(system, terms, corrections[0])):
+            if corrections and not (may_reuse and bound_drift(system, terms, x, corrections[0]) < MOST_DRIFT):
                 terms = self._measure_terms(b, x, adjoint)
                 errors = system.to_host((abs(r) / terms).max(axis=1))
             return (r, errors), float(errors.max())

@@ -21,7 +21,7 @@ Run = Callable[..., dict[str, Any]]
 def run(tmp_path: Path) -> Run:
     def run(command: str, ranks: int = 0, status: int = 0) -> dict[str, Any]:
         (script, *options), path = command.split(), tmp_path / "results.json"
-        repeats = [] if script in ("overhead.py", "traffic.py") else ["--repeats", "1"]
+        repeats = [] if script in ("overhead.py", "traffic.py", "large.py") else ["--repeats", "1"]
         words = [sys.executable, BENCHMARKS / script, *repeats, "--json", path, *options]
         done = subprocess.run(
             [*(mpiexec(ranks, 240) if ranks else []), *words],
@@ -178,3 +178,9 @@ def test_overhead(run: Run) -> None:
     rows = run("overhead.py --seconds 0 --only general?3 upper*?3,?named lstsq?100???3,?deficient")["results"]
     assert len(rows) == 3
     assert all(row["over_fastest"] >= row["over_scipy"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("matrix", ["scattering", "potential"])
+def test_large(run: Run, matrix: str) -> None:
+    (row,) = run(f"large.py --device cpu --size 300 --precision fp32 --matrix {matrix}")["results"]
+    assert row["backward_error"] < 2e-15 and 3 < row["evaluations"] < 9

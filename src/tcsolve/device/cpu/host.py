@@ -186,7 +186,9 @@ class Cpu(Device):
             maxima = np.zeros(len(a))
             for rows, columns in tiles:
                 tile = a[rows, columns]
-                if weights is None and a.dtype.kind == "f":  # two reads cost less than forming |tile|
+                if weights is None and tile.strides[1] == tile.itemsize:
+                    tile = tile.view(tile.real.dtype)
+                if weights is None and tile.dtype.kind == "f":  # two reads cost less than forming |tile|
                     largest = np.maximum(tile.max(axis=1), -tile.min(axis=1))
                 else:
                     size = np.maximum(abs(tile.real), abs(tile.imag)) if a.dtype.kind == "c" else abs(tile)
