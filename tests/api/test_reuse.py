@@ -115,7 +115,7 @@ def test_the_short_route_corrects_large_systems():
     for b in sides:
         assert omega(a, solver.solve(b, tol=4 * U), b) <= 6 * U
         assert_contract(a.T, solver.solve(b, "T"), b)
-    assert solver.nbytes - before == a.nbytes  # |A| and the factors, in FP32
+    assert solver.nbytes - before == a.nbytes / 2  # |A| in FP32
 
 
 def test_an_ill_conditioned_system_is_corrected_in_fp64(either_solver):

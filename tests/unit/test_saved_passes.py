@@ -159,6 +159,6 @@ def test_the_first_pivots_rule_out_fp32(two_cores, name, first):
         "covariance": lambda: gallery.gaussian_process(n, nugget=1e-2),
         "saddle": lambda: normal(n, n) * (np.add.outer(*[np.arange(n)] * 2) > 300),  # zeros come first
     }
-    x, report = tcsolve.solve_with_report(a := makers[name](), b)
+    x, report = tcsolve.solve_with_report(a := makers[name](), b, assume_a="gen")
     assert_contract(a, x, b)
     assert [attempt.precision for attempt in report.attempts] == [first]

@@ -12,13 +12,14 @@ import numpy as np
 
 from tcsolve.arrays import Array
 from tcsolve.device.layout import ceil_div
+from tcsolve.factors.cholesky import Cholesky
 from tcsolve.factors.method import Method
 from tcsolve.factors.scaling import Scaled
 from tcsolve.matrix.strips import fetch_columns
 from tcsolve.precision import TINY
 
 _COLUMNS = 64
-_LEAST_PIVOT = 1e-4  # below it, FP32 factors of kernel and radial basis matrices took over 30 iterations
+_LEAST_PIVOT = 1e-4  # below it, FP32 factors of kernel and radial basis matrices fail, or are no faster
 
 
 def measure_weight(a: Scaled, method: Method) -> float:
@@ -38,16 +39,17 @@ def measure_weight(a: Scaled, method: Method) -> float:
 def is_hopeless_in_fp32(a: Scaled, method: Method) -> bool:
     """Return whether the pivots are likely to end too small for FP32. Every rank gets the same.
 
-    Those of a kernel matrix decay like a power of their number, until they meet any nugget. The trial's decay
-    is extrapolated, by a power of −1 at the least.
+    Those of a radial basis matrix decay like a power of their number, which is extrapolated as far as a power
+    of −1. Those of a definite matrix are not extrapolated, since they level off at any nugget.
     """
     columns = _round_first_columns(a, method)
     n, width = columns.shape
+    doublings = 0 if isinstance(method, Cholesky) else np.log2(n / width)
 
     def ends_too_small(trial: Array) -> bool:
         method.device.getrf(trial)
         earlier, later = (np.median(abs(trial.diagonal()[k // 2 : k])) for k in (width // 2, width))
-        return bool(later * np.clip(later / (earlier + TINY), 0.5, 1) ** np.log2(n / width) < _LEAST_PIVOT)
+        return bool(later * np.clip(later / (earlier + TINY), 0.5, 1) ** doublings < _LEAST_PIVOT)
 
     # A few rows clear most matrices, and start no threads of BLAS, which would slow the next pass over A.
     is_hopeless = (
