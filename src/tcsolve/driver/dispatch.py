@@ -53,10 +53,9 @@ def unwrap_matrix(a: Any, settings: Settings) -> tuple[Matrix | Array, Restore]:
             matrix = replace(matrix, device=device).with_formula(device=device)
     else:
         return unwrap(a, "a")
-    passes = Passes(settings.progress and not matrix.comm.rank)
-    return (
-        (matrix.with_formula(passes=passes), like_b) if matrix.formula else (matrix, matrix.device.to_device)
-    )
+    if not matrix.formula:
+        return matrix, matrix.device.to_device
+    return matrix.with_formula(passes=Passes(settings.progress and not matrix.comm.rank)), like_b
 
 
 def resolve(restore: Restore, b: Any, is_distributed: bool = False) -> Restore:

@@ -192,9 +192,8 @@ class Ladder:
         )
         if self.factorization:
             self.factorization = factorization._replace(seconds={}, phase_seconds={})
-        self._setback = (
-            "" if status is Status.CONVERGED else f"{factorization} factors were not good enough ({status})"
-        )
+        has_failed = status not in (Status.CONVERGED, Status.UNREFINED)
+        self._setback = f"{factorization} factors were not good enough ({status})" if has_failed else ""
         log.debug("%s%s", attempt, "" if status is Status.CONVERGED else f". {status.advice}")
         return attempt
 

@@ -30,12 +30,12 @@ def multiply_with_magnitude(a: Array, lower: bool, conjugate: bool, x: Array) ->
         corner = np.tril(a[rows, rows], -1) if lower else np.triu(a[rows, rows], 1)
         for columns, strip in (beside, a[rows, beside]), (rows, corner):
             moduli = abs(strip)
+            # y₁ += S x₂, and y₂ += Sᴴ x₁
             y[:, rows] += np.vecdot(x[:, None, columns].conj(), strip)
-            y[:, columns] += (
-                np.einsum("ci,ij->cj", x[:, rows].conj(), strip).conj()
-                if a.dtype.kind == "c"
-                else (x[:, None, rows] @ strip)[:, 0]
-            )
+            if a.dtype.kind == "c":  # a complex product of NumPy's BLAS would start its threads
+                y[:, columns] += np.einsum("ci,ij->cj", x[:, rows].conj(), strip).conj()
+            else:
+                y[:, columns] += (x[:, None, rows] @ strip)[:, 0]
             z[:, rows] += np.vecdot(size[:, None, columns], moduli)
             z[:, columns] += (size[:, None, rows] @ moduli)[:, 0]
     # The diagonal comes last, since it is often the largest term.
