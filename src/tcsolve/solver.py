@@ -360,7 +360,8 @@ class Solver:
         """Return the estimate of the reciprocal condition number that a `Report` gives, without a warning.
 
         It costs about ten solves with the factors, and may make the solver climb. It is 0 for a matrix that
-        a solve would refuse as singular.
+        a solve would refuse as singular. If `precision` ends too low for the matrix, it raises
+        `ConvergenceError` as a solve does, or gives NaN under ``refine="none"``.
         """
         b = np.random.default_rng(0).standard_normal(self.shape[0], np.float32)
         try:

@@ -56,8 +56,12 @@ def test_rcond_is_that_of_a_report(put, precision, shape, cond):
     assert 0.9 <= rcond * np.linalg.cond(host(a), 1 if shape[0] == 50 else 2) <= 4
 
 
-def test_rcond_of_a_singular_matrix_gives_no_warning(put):
-    assert tcsolve.factorize(put(geometric(30, 1e19)), precision=LADDER).rcond() < 2.0**-52
-    a = np.rint(9 * normal(30, 30))
-    a[:, 1] = a[:, 0]
-    assert tcsolve.factorize(put(a), precision=LADDER).rcond() < 2.0**-52
+def test_rcond_of_a_singular_matrix_gives_no_warning(put, dear_factors):
+    a = normal(30, 30)
+    solver = tcsolve.factorize(put(a), precision=LADDER)
+    a[3] *= 1e-30
+    solver.update(put(a))
+    assert 0 < solver.rcond() < 1e-25
+    a[3] = 0
+    solver.update(put(a))
+    assert solver.rcond() == 0

@@ -126,11 +126,12 @@ def test_a_file_may_have_a_star_in_its_name(shell, batch):
     ("change", "cause"),
     [
         ({"a": "in.h5:J/*"}, "nothing matches in.h5:J/*"),
-        ({"a": "absent.h5:K/*"}, "nothing matches absent.h5:K/*"),
+        ({"a": "absent.h5:K/*"}, "absent.h5: No such file"),
         ({"a": "a.npy:*"}, "leave out ':*'"),
         ({"output": "x.npy"}, "output must hold as many * as a does"),
         ({"b": "b*_*.npy"}, "b must hold as many * as a does"),
         ({"a": "*.npy", "output": "x*.npy"}, "the pattern of a would match that of output"),
+        ({"a": "i*.h5:f", "output": "i_out.h5:x/*"}, "the pattern of a would match that of output"),
         ({"output": "in.h5:x/*"}, "will not overwrite"),
         ({"sweep": "yes"}, "sweep must be true or false"),
     ],
@@ -148,11 +149,13 @@ def test_a_dataset_replaces_nothing_but_a_plain_dataset(shell, batch):
     with h5py.File(shell / "x.h5", "w") as file, h5py.File(shell / "far.h5", "w") as far:
         file["group/data"], file["noted"], file["plain"], far["inner/x"] = 1, 2, 3, 4
         file["noted"].attrs["unit"], file["link"] = "m", h5py.ExternalLink("far.h5", "inner")
+        file["dangling"] = h5py.SoftLink("/absent")
     refused = [
         "x.h5:group",
         "x.h5:noted",
         "x.h5:group/data/x",
         "x.h5:link/x",
+        "x.h5:dangling/x",
         "text.h5:x",
         "x.h5:/new",
         "x.h5:new/x",
@@ -169,14 +172,39 @@ def test_a_dataset_replaces_nothing_but_a_plain_dataset(shell, batch):
             shell.assert_solves(np.load(shell / "a.npy"), np.load(shell / "b.npy"), file[name][()])
 
 
-def test_a_failed_merge_loses_nothing(tmp_path):
-    dataset = Dataset.parse("x.h5:a", tmp_path)
-    with h5py.File(dataset.staged, "w") as staged, h5py.File(dataset.path, "w") as file:
-        staged["x"], file["a/b"] = 1, 2
-    before = dataset.path.read_bytes()
-    with pytest.raises(OutputError, match="will not overwrite"):
-        merge(dataset.path)
-    assert dataset.staged.exists() and dataset.path.read_bytes() == before
+def test_a_merge_moves_only_what_it_is_asked_to_and_can(tmp_path):
+    refused, merged, foreign = (Dataset.parse(f"x.h5:{name}", tmp_path) for name in ("a", "行" * 99, "c"))
+    for dataset in refused, merged, foreign:
+        with h5py.File(dataset.staged, "w") as staged:
+            staged["x"] = 1
+    with h5py.File(refused.path, "w") as file:
+        file["a/b"], file["c"] = 2, 3
+    with pytest.raises(OutputError, match=f"will not overwrite.*remains in .*{refused.staged.name}"):
+        merge([refused, merged])
+    assert [dataset.staged.exists() for dataset in (refused, merged, foreign)] == [True, False, True]
+    with h5py.File(refused.path) as file:
+        assert [file[name][()] for name in ("a/b", "行" * 99, "c")] == [2, 1, 3]
+
+
+def test_a_sweep_records_each_matrix_own_digest(shell, batch):
+    first, second = shell.system("1"), shell.system("2", seed=1)
+    jobs = [
+        job | {"sweep": True} for job in (first, second | {"output": "x.xlsx"}, first | {"output": "y.npy"})
+    ]
+    before, _, after = batch(*jobs)
+    assert before["files"]["a"]["digest"] == after["files"]["a"]["digest"]
+
+
+def test_the_inputs_of_a_wrong_pattern_are_protected(shell, batch):
+    job = shell.system("1")
+    results = batch(job | {"a": "a*.npy"}, {"a": "b1.npy", "b": "b1.npy", "output": "a1.npy"})
+    assert "it is the input a of job 1" in results[1]["error"]
+
+
+def test_stars_in_a_file_and_in_a_dataset(shell, sweep):
+    shell.write_jobs([{"a": "i*.h5:K/0.*", "b": "in.h5:f", "output": "out/*_*.npy"}])
+    entries = read_jobs(shell / "jobs.toml", shell / "results.jsonl")
+    assert [entry.job.output for entry in entries] == ["out/n_25.npy", "out/n_5.npy"]
 
 
 def test_solve_writes_a_dataset_too(shell):

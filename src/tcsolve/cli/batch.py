@@ -18,10 +18,10 @@ from tcsolve.cli.jobs import Entry, Job, read_jobs
 from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Result, append_result, encode, exclusive, exit_status, read_results
 from tcsolve.cli.resume import digest, match_results, still_holds
-from tcsolve.cli.solvers import Shared, is_saved_solver, matrix_key
+from tcsolve.cli.solvers import Shared, is_saved_solver, matrix_key, version
 from tcsolve.io.atomic import remove_partials, replacing
 from tcsolve.io.datasets import merge
-from tcsolve.io.errors import counted
+from tcsolve.io.errors import OutputError, counted
 from tcsolve.io.reading import declared_shape, detect
 from tcsolve.io.source import Source
 
@@ -65,15 +65,15 @@ def _open(
     entries = read_jobs(jobs, results)
     valid = [entry.job for entry in entries if isinstance(entry.job, Job)]
     written = [results, *(path for job in valid for path in (job.output_path, job.factors_path) if path)]
-    containers = list(dict.fromkeys(job.dataset.path for job in valid if job.dataset))
     for folder in {path.parent for path in written}:
         with contextlib.suppress(OSError):  # the job that writes there will report it
             folder.mkdir(parents=True, exist_ok=True)
     held.enter_context(exclusive(results))
-    remove_partials([*written, *containers])
-    for container in containers:
-        merge(container)  # what a killed run has left
-        held.callback(merge, container)
+    remove_partials(written)
+    datasets = [job.dataset for job in valid if job.dataset]
+    with contextlib.suppress(OutputError):  # a job whose output is refused runs again, and reports it
+        merge(datasets)  # what a killed run has left
+    held.callback(merge, datasets)
     return entries, *match_results(entries, read_results(results), jobs_file)
 
 
@@ -137,14 +137,14 @@ def _work(
     """Run and record this rank's jobs, and return their statuses. `sizes` counts each job's systems."""
     statuses: list[str] = []
     for group in hand:
-        shared = Shared(len(group))
+        shared, hashed, of_a = Shared(len(group)), None, None
         for entry in group:
             record = entry.record(jobs_file=jobs_file, rank=ranks.rank, ranks=ranks.size)
             if isinstance(job := entry.job, Job):
                 # The inputs are hashed before they are read, so a change in between makes the job run again.
-                if not (shared.digest and shared.holds(job.a_source)):
-                    shared.digest = digest(job.a_source, shared.read)
-                digests = {"a": shared.digest, "b": digest(job.b_source)}
+                if not of_a or hashed != version(job.a_source):
+                    hashed, of_a = version(job.a_source), digest(job.a_source, shared.read)
+                digests = {"a": of_a, "b": digest(job.b_source)}
                 execute(job, record, Ranks(), {}, progress, shared)  # on this rank alone
                 shared.array = None
                 if job.dataset:

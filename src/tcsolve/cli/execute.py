@@ -16,7 +16,15 @@ from tcsolve.cli.errors import CommandError, UsageError
 from tcsolve.cli.jobs import SOLVER_OPTIONS, SQUARE_OPTIONS, Job
 from tcsolve.cli.ranks import Ranks
 from tcsolve.cli.results import Record, stamp
-from tcsolve.cli.solvers import OF_FACTORS, PER_SOLVE, Shared, is_saved_solver, load_solver, suits_solver
+from tcsolve.cli.solvers import (
+    OF_FACTORS,
+    PER_SOLVE,
+    Shared,
+    is_saved_solver,
+    load_solver,
+    suits_solver,
+    version,
+)
 from tcsolve.cli.spread import Layout, read_matrix, read_right_side, write_solution
 from tcsolve.device.profile_file import ProfileWarning
 from tcsolve.errors import ConvergenceError
@@ -98,8 +106,8 @@ def _is_saved_solver(path: Path) -> bool:
 def _read_system(job: Job, record: Record, ranks: Ranks, layout: Layout, shared: Shared) -> tuple[Any, Any]:
     """Return A, or a solver that has it, and b."""
     source = job.a_source
-    if not (shared.readings and shared.holds(source)):
-        shared.source, shared.stamp, shared.readings, shared.solver = source, record.files["a"], None, None
+    if not shared.readings or shared.version != version(source):
+        shared.version, shared.readings, shared.solver = version(source), None, None
         if ranks.from_root(lambda: is_saved_solver(source)):
             shared.solver = load_solver(job, ranks, layout)
             require_matrix(source, shared.solver.shape)

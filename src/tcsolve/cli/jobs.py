@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsolve.cli.errors import UsageError
-from tcsolve.cli.patterns import PATHS, expand
+from tcsolve.cli.patterns import PATHS, expand, find_files
 from tcsolve.cli.results import Record
 from tcsolve.io.atomic import FilesInUse
 from tcsolve.io.datasets import Dataset
@@ -148,8 +148,8 @@ def read_jobs(path: Path, results: Path) -> list[Entry]:
     claims.reading(path, "the job file")
     for entry in entries:  # also the inputs of wrong jobs: they will be corrected
         for key in entry.paths.keys() - {"output"}:
-            source = Source.parse(entry.paths[key], "A", path.parent)
-            claims.reading(source.path, f"the input {key} of job {entry.number}")
+            for file in find_files(entry.paths[key], path.parent):
+                claims.reading(file, f"the input {key} of job {entry.number}")
     claims.writing(results, "the results file")
     for place, entry in enumerate(entries):
         try:

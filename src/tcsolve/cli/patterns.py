@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,10 @@ def expand(table: Mapping[str, Any], folder: Path) -> list[dict[str, Any]]:
                 f"{key} must hold as many * as {leader} does, to name a file or dataset for each system"
             )
     for key in {"output", "save_factors"} & set(keys):
-        if _match(_normal(table[leader], folder), _normal(table[key], folder)):
+        inputs, outputs = (_split(table[each], folder)[0] for each in (leader, key))
+        if "*" in inputs and _match(*(os.path.realpath(folder / each) for each in (inputs, outputs))):
             raise UsageError(f"the pattern of {leader} would match that of {key}; write to another folder")
-    found = sorted(_find(table[leader], folder, leader), key=lambda stars: [*map(_rank, stars)])
+    found = sorted(_find(table[leader], folder, leader), key=lambda stars: _rank(_fill(table[leader], stars)))
     if not found:
         raise InputError(f"nothing matches {table[leader]}")
     return [{**table, **{key: _fill(table[key], stars) for key in keys}} for stars in found]
@@ -41,23 +42,38 @@ def _is_pattern(value: object, folder: Path) -> bool:
     return isinstance(value, str) and "*" in value and not os.path.lexists(folder / expanded(value))
 
 
-def _normal(text: str, folder: Path) -> str:
-    return os.path.realpath(folder / expanded(text))
+def find_files(text: str, folder: Path) -> list[Path]:
+    """Return the files that an input names or matches."""
+    if not _is_pattern(text, folder):
+        return [Source.parse(text, "A", folder).path]
+    return [folder / name for name in _glob(_split(text, folder)[0], folder)]
 
 
-def _find(pattern: str, folder: Path, key: str) -> set[Stars]:
-    source = Source.parse(pattern, "A" if key == "a" else "b", folder)
-    if source.name is not None:
-        with input_errors(source):
+def _split(pattern: str, folder: Path) -> tuple[str, str | None]:
+    """Return the FILE and the NAME of FILE:NAME. A FILE that does not exist is known by its suffix."""
+    name = Source.parse(pattern, "A", folder).name
+    if name is None and (match := re.fullmatch(r".*?\.(?:h5|hdf5|npz|mat):(.*)", pattern, re.IGNORECASE)):
+        name = match[1]
+    files = pattern if name is None else pattern.removesuffix(f":{name}")
+    return re.sub("/+", "/", expanded(files)), name
+
+
+def _glob(files: str, folder: Path) -> list[str]:
+    escaped = "*".join(map(glob.escape, files.split("*")))
+    return glob.glob(escaped, root_dir=folder) if "*" in files else [files]  # noqa: PTH207 (it keeps the spelling)
+
+
+def _find(pattern: str, folder: Path, key: str) -> Iterator[Stars]:
+    files, name = _split(pattern, folder)
+    for match in filter(None, (_match(files, file) for file in _glob(files, folder))):
+        if "*" not in (name or ""):
+            yield match.groups()
+            continue
+        with input_errors(source := Source(folder / match[0], "A" if key == "a" else "b", name)):
             if detect(source) != "hdf5":
-                raise InputError("a pattern can match only files, or the datasets of an HDF5 file")
-            pattern, names = source.name.lstrip("/"), list_datasets(source.path)
-    else:
-        # In FILE:NAME, the name then follows the files.
-        files, _, name = pattern.partition(":")
-        pattern = re.sub("/+", "/", expanded(files if "*" in files and "*" not in name else pattern))
-        names = glob.glob("*".join(map(glob.escape, pattern.split("*"))), root_dir=folder)  # noqa: PTH207
-    return {match.groups() for name in names if (match := _match(pattern, name))}
+                raise InputError("a pattern can match only files, and the datasets of HDF5 files")
+            inner = (_match(str(name).lstrip("/"), dataset) for dataset in list_datasets(source.path))
+            yield from (match.groups() + each.groups() for each in inner if each)
 
 
 def _match(pattern: str, text: str) -> re.Match[str] | None:

@@ -56,8 +56,8 @@ def _protect(job: Job, report: Path | None) -> None:
 
 def _publish(job: Job, record: Record, report: Path | None) -> None:
     try:
-        if job.dataset:
-            merge(job.dataset.path)
+        if job.dataset and record.status != "failed":
+            merge([job.dataset])
         if report is not None:
             with replacing(report) as stream:
                 stream.write(record.to_json(indent=2))

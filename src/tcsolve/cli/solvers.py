@@ -10,7 +10,7 @@ from tcsolve.arrays import Array
 from tcsolve.cli.errors import UsageError
 from tcsolve.cli.jobs import SOLVER_OPTIONS, Job
 from tcsolve.cli.ranks import Ranks
-from tcsolve.cli.results import Stamp, stamp
+from tcsolve.cli.results import stamp
 from tcsolve.io.atomic import identity
 from tcsolve.io.errors import InputError
 from tcsolve.io.reading import read
@@ -34,9 +34,7 @@ class Shared:
     """What the first of so many `jobs` leaves to the others."""
 
     jobs: int = 1
-    source: Source | None = None  # of A
-    stamp: Stamp = None  # of its file when it was opened
-    digest: str | None = None  # of what it held then
+    version: Hashable = None  # of A when it was opened
     array: Array | None = None  # if that was read to hash it, for the job that follows
     readings: list[Reading] | None = None
     solver: Solver | None = None
@@ -47,10 +45,10 @@ class Shared:
         self.array = read(source)
         return self.array
 
-    def holds(self, source: Source) -> bool:
-        """Whether the matrix that was read is this one, and is unchanged since."""
-        is_same = self.source is not None and _name(self.source) == _name(source)
-        return is_same and self.stamp == stamp(source.path)
+
+def version(source: Source) -> Hashable:
+    """Return what tells an array from any other, and from itself once its file has changed."""
+    return _name(source), repr(stamp(source.path))
 
 
 def _name(source: Source) -> Hashable:
