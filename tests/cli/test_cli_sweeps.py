@@ -48,31 +48,31 @@ def has_factored(result):
     return any("factor" in attempt["seconds"] for attempt in result["report"]["attempts"])
 
 
-def test_a_sweep_factors_once_and_resumes_each_system(shell, batch, sweep, dear_factors):
-    first = batch(SWEEP)
+def test_a_sweep_factors_once_and_resumes_each_system(shell, batch, sweep, device, dear_factors):
+    first = batch(job := SWEEP | {"device": device})
     sweep()
     assert [(r["job"], r["a"], r["output"]) for r in first] == [
         (1, f"in.h5:K/{s}", f"out/x.h5:runs/{s}") for s in STEPS
     ]
     assert [*map(has_factored, first)] == [True] + [False] * 5
-    assert batch(SWEEP) == first
+    assert batch(job) == first
 
     with h5py.File(shell / "in.h5", "a") as given, h5py.File(shell / "out/x.h5", "a") as found:
         given["K/2"][0, 0], given["K/12"], found["runs/10"][0], found["mine"] = 3, np.eye(40), 0, [1, 2]
         del found["runs/11"]
-    again = [result["a"] for result in batch(SWEEP) if result not in first]
+    again = [result["a"] for result in batch(job) if result not in first]
     assert again == [f"in.h5:K/{step}" for step in (2, 10, 11, 12)]
     sweep([*STEPS, "12"])
     with h5py.File(shell / "out/x.h5") as found:
         assert found["mine"][()].tolist() == [1, 2]
 
 
-def test_a_bad_matrix_does_not_end_a_sweep(shell, batch, sweep, dear_factors, capsys):
+def test_a_bad_matrix_does_not_end_a_sweep(shell, batch, sweep, device, dear_factors, capsys):
     with h5py.File(shell / "in.h5", "a") as given:
         given["K/0.5"][3] = np.nan
         given["K/10"][3] = 0
         given["K/10.7"] = np.eye(3)
-    statuses = [result["status"] for result in batch(SWEEP)]
+    statuses = [result["status"] for result in batch(SWEEP | {"device": device})]
     assert statuses == ["ok", "failed", "ok", "failed", "ok", "failed", "ok"]
     sweep(["0.25", "2", "10.5", "11"])
     out, err = capsys.readouterr()
