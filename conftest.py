@@ -3,13 +3,11 @@
 import os
 import tempfile
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from tcsolve.device import gpu_count
 
-_SOURCE = Path(__file__).resolve().parent / "src"
 collect_ignore = [] if find_spec("pandas") else ["src/tcsolve/studies/sweep.py"]  # its example needs pandas
 
 # These take a minute or so. They start first, so that no worker is left to finish one while the others idle.
@@ -28,7 +26,8 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
     patch.setenv("TCSOLVE_PROFILE", f"{folder.name}/absent.json")  # never the user's
-    patch.setenv("PYTHONPATH", str(_SOURCE), prepend=os.pathsep)  # a checkout needs no installation
+    for path in config.getini("pythonpath")[::-1]:  # a process that a test starts imports what the test can
+        patch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
     patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of the card
 
 

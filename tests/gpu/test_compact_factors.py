@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import LADDER, ROOT, Tabulated, assert_contract, geometric, normal, omega
+from support import LADDER, Tabulated, assert_contract, geometric, normal, omega
 
 import tcsolve
 from tcsolve.device import gpu
@@ -160,7 +160,6 @@ def test_the_peak_at_order_4096(cupy):
 def test_a_dry_trace_of_the_largest_orders(n, memory):
     pytest.importorskip("gpusim")
     environment = os.environ | {"GPUSIM_MEMORY": str(memory / 2**30), "GPUSIM_DEVICES": "1"}
-    environment["PYTHONPATH"] += f"{os.pathsep}{ROOT / 'tests'}"
     run = subprocess.run([sys.executable, __file__, str(n)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert 2 * n * n <= int(run.stdout) <= memory - 2**30

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 import scipy.linalg
-from support import ROOT, assert_contract, geometric, host, normal
+from support import assert_contract, geometric, host, normal
 
 import tcsolve
 from tcsolve.device import CPU, gpu
@@ -120,8 +120,7 @@ for a in geometric(100, 1e13), geometric(100, 1e13, dtype=complex, hermitian=Tru
     with gpusim.ledger() as solving:
         assert_contract(a, solver.solve(b := normal(100, 9)), b)
     print(factoring.flops["fp64-int8"] > factoring.flops["fp64"], solving.flops["fp64-int8"])"""
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
-    environment = os.environ | {"GPUSIM_CUBLAS": cublas, "PYTHONPATH": path}
+    environment = os.environ | {"GPUSIM_CUBLAS": cublas}
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert result.stdout.split() == [str(emulates), "0"] * 2, result.stderr
 

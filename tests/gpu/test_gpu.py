@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import LADDER, ROOT, assert_contract, geometric, host, needs_shared, normal
+from support import LADDER, assert_contract, geometric, host, needs_shared, normal
 
 import tcsolve
 from tcsolve.device import gpu, gpu_count
@@ -101,9 +101,8 @@ def test_a_format_that_the_gpu_lacks(cupy, monkeypatch):
 
 
 def in_a_new_process(code, *arguments, **environment):
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
     command = [sys.executable, "-W", "error", "-c", code, *arguments]
-    environment = os.environ | {"PYTHONPATH": path} | environment
+    environment = os.environ | environment
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result

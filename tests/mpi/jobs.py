@@ -6,13 +6,11 @@ import sys
 from pathlib import Path
 
 from processes import mpiexec
-from support import ROOT
 
 
 def run(ranks, script, *words, runner=("-m", "mpi4py"), seconds=900, **environment):
     command = [*mpiexec(ranks, seconds), sys.executable, *runner, Path(__file__).with_name(script), *words]
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": path} | environment
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"} | environment
     return subprocess.run(command, env=environment, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 

@@ -1,12 +1,10 @@
 """Ranks whose nodes have different profiles."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 from processes import mpiexec
-from support import ROOT
 
 CODE = """import json, os, sys
 from mpi4py import MPI
@@ -29,6 +27,5 @@ assert (CPU.profile.leaf, method.blocking.leaf, method.precision.name) == (setti
 @pytest.mark.ranks
 def test_ranks_follow_the_profile_of_rank_0(tmp_path):
     command = [*mpiexec(2), sys.executable, "-m", "mpi4py", "-c", CODE, tmp_path]
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -9,7 +9,6 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
-from support import ROOT
 
 PRESENT = any(d.name.replace("_", "-").startswith("nvidia-cusolver") for d in distributions())
 pytestmark = pytest.mark.skipif(
@@ -20,8 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def python(*arguments, **environment):
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
-    environment = os.environ | {"PYTHONPATH": path} | environment
+    environment = os.environ | environment
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
